@@ -1,6 +1,6 @@
 //! Trains a small network whose every tensor comes from cudapool: `cargo run --release --example train`.
 //!
-//! The network is in `src/training/`, and its CUDA kernels are in `kernels/`.
+//! The network is in `src/diagnosis/training/`, and its CUDA kernels are in `kernels/`.
 
 use std::process::ExitCode;
 

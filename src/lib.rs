@@ -67,62 +67,57 @@
 //! `cli`, on by default, builds the `cudapool` command. A library user turns it off with
 //! `default-features = false`.
 
-mod allocator;
-#[cfg(feature = "cli")]
-mod analysis;
-mod buffer;
+// Each group uses only those below it in this list.
 #[cfg(feature = "cli")]
 mod cli;
-mod config;
-mod debug;
-mod device;
-mod diagnostics;
-mod error;
-mod ffi;
-mod global;
-#[cfg(feature = "cli")]
-mod gpu_check;
-mod interpose;
-mod kernels;
-mod pass_through;
-mod pool;
-mod record;
-mod sync;
-#[cfg(feature = "cli")]
-mod trace;
-#[cfg(feature = "cli")]
-mod training;
-mod units;
 
-pub use allocator::{
+#[cfg(feature = "cli")]
+mod diagnosis;
+
+#[cfg(feature = "cli")]
+mod simulator;
+
+mod front_ends;
+
+mod tools;
+
+mod allocators;
+
+mod device;
+
+mod support;
+
+pub use allocators::config::{Config, ConfigBuilder};
+pub use allocators::error::{Error, OutOfMemory, Result};
+pub use allocators::interface::{
     Allocation, Allocator, BlockSnapshot, BlockState, Gauge, MemoryAction, MemoryEvent, Observer, PoolId,
     PoolMemory, PoolScope, SegmentSnapshot, SegmentSource, SizedGauge, Snapshot, Stats,
 };
-pub use buffer::{PoolBuffer, Pooled, PooledStream, release_dropped_streams};
-pub use config::{Config, ConfigBuilder};
-pub use debug::{FaultKind, MemoryFault};
+pub use allocators::pass_through::PassThrough;
+pub use allocators::pool::Pool;
 pub use device::{DeviceError, SimCounters, SimDevice, Stream};
-pub use diagnostics::check_memory;
-pub use error::{Error, OutOfMemory, Result};
-pub use global::{global, recorder};
-pub use pass_through::PassThrough;
-pub use pool::Pool;
-pub use record::{LeakGroup, LeakReport, Recorder, Scope, ScopeReport, TagGuard, tag};
+pub use front_ends::buffer::{PoolBuffer, Pooled, PooledStream, release_dropped_streams};
+pub use front_ends::diagnostics::check_memory;
+pub use front_ends::global::{global, recorder};
+pub use tools::debug::{FaultKind, MemoryFault};
+pub use tools::record::{LeakGroup, LeakReport, Recorder, Scope, ScopeReport, TagGuard, tag};
 
 /// What the project's own command, tests, benchmarks and fuzz targets need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::config::{OptionSpec, Setting, Settings};
+    pub use crate::allocators::config::{OptionSpec, Setting, Settings};
+    pub use crate::device::kernels::{HostMemory, Kernel, Kernels, run_on_host};
     pub use crate::device::{
         Call, CallCosts, Device, DeviceResult, EventHandle, MemoryInfo, PageHandle, Resources, SimOptions,
         Span,
     };
-    pub use crate::interpose::hooks;
-    pub use crate::kernels::{HostMemory, Kernel, Kernels, run_on_host};
-    pub use crate::record::{Context, Entry, Origin, Recording, current_tag, replace_tag, write_recordings};
     #[cfg(feature = "cli")]
-    pub use crate::training::Network;
-    pub use crate::units::{Bytes, GIB, KIB, MIB, parse_bytes};
+    pub use crate::diagnosis::training::Network;
+    pub use crate::front_ends::interpose::hooks;
+    pub use crate::support::units::{Bytes, GIB, KIB, MIB, parse_bytes};
+    pub use crate::tools::record::{
+        Context, Entry, Origin, Recording, current_tag, replace_tag, write_recordings,
+    };
     #[cfg(feature = "cli")]
-    pub use crate::{analysis::*, cli::run as run_command, trace::*};
+    pub use crate::{cli::run as run_command, diagnosis::*, simulator::trace::*, simulator::*};
 }

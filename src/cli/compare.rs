@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 use super::input::{SCENARIO_PREFIX, choose_device, load_trace};
 use super::replay_options::{ReplayOptions, check_modelled};
 use super::{Exit, output, progress};
-use crate::analysis::compare::{Score, score, usual_contenders};
-use crate::analysis::replay::{Policy, Setup, Start};
-use crate::analysis::scenario::SCENARIOS;
-use crate::config::Settings;
-use crate::trace::Trace;
-use crate::units::Bytes;
+use crate::allocators::config::Settings;
+use crate::simulator::compare::{Score, score, usual_contenders};
+use crate::simulator::replay::{Policy, Setup, Start};
+use crate::simulator::scenario::SCENARIOS;
+use crate::simulator::trace::Trace;
+use crate::support::units::Bytes;
 
 /// Put allocators and settings side by side, on traces or on the built-in scenarios
 #[derive(clap::Args)]

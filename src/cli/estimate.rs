@@ -7,8 +7,8 @@ use clap::{ArgGroup, value_parser};
 use serde::Serialize;
 
 use super::{Exit, input, output};
-use crate::analysis::estimate::{PeakModel, Recipe};
-use crate::units::{Bytes, KIB};
+use crate::diagnosis::estimate::{PeakModel, Recipe};
+use crate::support::units::{Bytes, KIB};
 
 /// Estimate peak training memory, and the largest batch that fits a device
 ///

@@ -8,8 +8,8 @@ use anyhow::Context;
 
 use super::input::load_trace;
 use super::progress;
-use crate::analysis::message::Log;
-use crate::trace::{ReadErrorKind, Trace, is_binary};
+use crate::diagnosis::message::Log;
+use crate::simulator::trace::{ReadErrorKind, Trace, is_binary};
 
 /// Enough to find a CSV's header, and to tell text from other bytes.
 const HEAD_BYTES: u64 = 8192;

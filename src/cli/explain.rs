@@ -8,11 +8,11 @@ use anyhow::Context;
 use super::evidence::{Evidence, load_evidence, name_of};
 use super::input::{choose_device, parse_capacity};
 use super::{Exit, output, progress};
-use crate::analysis::explain::{
+use crate::diagnosis::explain::{
     Explanation, History, Site, Verdict, allocator_name, explain_log, explain_trace,
 };
-use crate::trace::Trace;
-use crate::units::Bytes;
+use crate::simulator::trace::Trace;
+use crate::support::units::Bytes;
 
 const LINE_CHARS: usize = 100;
 const OTHERS_SHOWN: usize = 16;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 
 use super::{Exit, output};
-use crate::gpu_check::{self, Bench};
+use crate::diagnosis::gpu_check::{self, Bench};
 
 /// Tests the allocator on a real GPU, measures the driver, and writes one report
 ///

@@ -7,10 +7,10 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail};
 
 use super::progress;
-use crate::analysis::replay::CAPACITY_BYTES_MAX;
-use crate::analysis::scenario::Scenario;
-use crate::trace::{DeviceTrace, Trace};
-use crate::units::{Bytes, MIB, parse_bytes};
+use crate::simulator::replay::CAPACITY_BYTES_MAX;
+use crate::simulator::scenario::Scenario;
+use crate::simulator::trace::{DeviceTrace, Trace};
+use crate::support::units::{Bytes, MIB, parse_bytes};
 
 /// What a scenario's name starts with, where a file's could stand.
 pub const SCENARIO_PREFIX: &str = "scenario:";

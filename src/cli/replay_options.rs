@@ -6,10 +6,10 @@ use std::io::Read;
 use anyhow::{Context, bail};
 
 use super::input::parse_capacity;
-use crate::analysis::pytorch::TieBreak;
-use crate::analysis::replay::{Policy, Setup};
-use crate::config::{Config, Settings};
+use crate::allocators::config::{Config, Settings};
 use crate::device::{CallCosts, SimOptions};
+use crate::simulator::pytorch::TieBreak;
+use crate::simulator::replay::{Policy, Setup};
 
 #[derive(clap::Args)]
 pub struct ReplayOptions {

@@ -9,7 +9,7 @@ use super::evidence::name_of;
 use super::explain::explain_devices;
 use super::input::{choose_device, load_trace, parse_capacity};
 use super::{Exit, output, progress};
-use crate::analysis::report::Report;
+use crate::diagnosis::report::Report;
 
 /// Write one self-contained HTML page: the verdict, memory over time, a map of the holes, the top call sites
 #[derive(clap::Args)]

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 
 use super::Exit;
-use crate::config::Config;
+use crate::allocators::config::Config;
 
 /// Run a PyTorch job on cudapool, with no change to its code
 ///

@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use super::input::{choose_device, load_trace};
 use super::replay_options::{ReplayOptions, check_modelled, shown};
 use super::{Exit, output};
-use crate::analysis::replay::{Outcome, Policy, Setup, Start, replay};
-use crate::config::{Config, Settings};
-use crate::trace::{DeviceTrace, Trace};
-use crate::units::Bytes;
+use crate::allocators::config::{Config, Settings};
+use crate::simulator::replay::{Outcome, Policy, Setup, Start, replay};
+use crate::simulator::trace::{DeviceTrace, Trace};
+use crate::support::units::Bytes;
 
 /// Replay a trace through an allocator, and show what it holds
 #[derive(clap::Args)]

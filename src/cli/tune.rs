@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 use super::input::{choose_device, load_trace};
 use super::replay_options::{ReplayOptions, check_modelled, shown};
 use super::{Exit, output, progress};
-use crate::analysis::replay::{Outcome, Policy, Setup};
-use crate::analysis::tune::{Suggestion, Tuning, tune};
-use crate::config::Settings;
-use crate::trace::Trace;
-use crate::units::Bytes;
+use crate::allocators::config::Settings;
+use crate::diagnosis::tune::{Suggestion, Tuning, tune};
+use crate::simulator::replay::{Outcome, Policy, Setup};
+use crate::simulator::trace::Trace;
+use crate::support::units::Bytes;
 
 /// Search PyTorch's settings and cudapool's for a trace, or check a settings string
 #[derive(clap::Args)]

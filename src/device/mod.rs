@@ -1,6 +1,7 @@
 //! The lowest layer: everything an allocator asks of a GPU, real or simulated.
 
 mod cuda;
+pub mod kernels;
 mod sim;
 mod stream;
 

@@ -12,6 +12,14 @@ static STATIC: LazyLock<PathBuf> = LazyLock::new(|| build("static", "libcudapool
 static PER_THREAD: LazyLock<PathBuf> =
     LazyLock::new(|| build("per-thread", "libcudapool.so", &["-DCUDA_API_PER_THREAD_DEFAULT_STREAM"]));
 
+/// The libraries are a crate of their own, which Cargo does not build for this one's tests.
+static LIBRARIES: LazyLock<PathBuf> = LazyLock::new(|| {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args(["build", "--quiet", "--workspace", "--lib"]);
+    assert!(cargo.status().unwrap().success(), "the C libraries did not build");
+    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("debug")
+});
+
 fn build(name: &str, library: &str, options: &[&str]) -> PathBuf {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("c-interface-{name}"));
     // Another test process may be running the last copy.
@@ -20,7 +28,7 @@ fn build(name: &str, library: &str, options: &[&str]) -> PathBuf {
     compiler.current_dir(env!("CARGO_MANIFEST_DIR"));
     compiler.args(["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-pthread"]);
     compiler.args(["-Iinclude", "-Itests/standin", "tests/c/interface.c", "-o"]).arg(&fresh);
-    compiler.arg(std::env::current_exe().unwrap().with_file_name(library));
+    compiler.arg(LIBRARIES.join(library));
     assert!(
         compiler.arg(standin::directory().join("libcuda.so.1")).args(options).status().unwrap().success()
     );

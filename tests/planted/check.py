@@ -31,7 +31,7 @@ def first_failing_suite() -> str | None:
 
 
 def plant(bug: dict[str, str]) -> str | None:
-    path = COPY / "src/pool" / bug["file"]
+    path = COPY / "src/allocators/pool" / bug["file"]
     source = path.read_text()
     if source.count(bug["right"]) != 1:
         sys.exit(f"{bug['file']} must hold this exactly once: {bug['right']}")

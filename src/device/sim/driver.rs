@@ -8,7 +8,7 @@ impl SimDevice {
     #[inline]
     fn call<T>(&self, call: Call, act: impl FnOnce(&mut Machine<Contents>) -> Status<T>) -> DeviceResult<T> {
         #[cfg(test)]
-        crate::sync::before_driver_call(call);
+        crate::support::sync::before_driver_call(call);
         named(call.name(), act(&mut self.machine()))
     }
 }

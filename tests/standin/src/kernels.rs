@@ -1,10 +1,10 @@
 //! Modules and launches. The project's own kernels run as their host equivalents; others compute nothing.
 
 // `super::table` of the host equivalents.
-#[path = "../../../src/kernels/host.rs"]
+#[path = "../../../src/device/kernels/host.rs"]
 mod host;
 #[allow(dead_code)]
-#[path = "../../../src/kernels/table.rs"]
+#[path = "../../../src/device/kernels/table.rs"]
 mod table;
 
 use std::ffi::{CStr, c_char};

@@ -1,0 +1,92 @@
+//! What can go wrong.
+
+use std::fmt;
+
+use crate::allocators::interface::PoolId;
+use crate::device::DeviceError;
+use crate::support::units::Bytes;
+
+/// The result of a cudapool call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed call. The allocator stays usable after any of these.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request does not fit, even with the whole cache given back.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+    /// The address is not the start of a live allocation.
+    #[error(
+        "{0:#x} is not a live allocation of this allocator: it was freed already, or came from elsewhere"
+    )]
+    UnknownAddress(u64),
+    /// No private pool has this id, or it has no open scope to end.
+    #[error("private pool ({}, {}) is not open", .0.0, .0.1)]
+    UnknownPool(PoolId),
+    /// An argument is out of range.
+    #[error("{0}")]
+    InvalidArgument(String),
+    /// A setting is unknown or has a bad value. The text names the option.
+    #[error("{0}")]
+    Config(String),
+    /// This allocator cannot do what was asked.
+    #[error("this allocator does not support {0}")]
+    Unsupported(&'static str),
+    /// The driver is missing, or one of its calls failed.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+}
+
+/// The figures at the moment a request failed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The device's ordinal.
+    pub device: usize,
+    /// The size of the failed request.
+    pub request_bytes: u64,
+    /// The requested sizes of all live allocations, summed.
+    pub live_bytes: u64,
+    /// Device memory that the allocator holds, live or idle.
+    pub held_bytes: u64,
+    /// The largest idle block.
+    pub largest_free_block_bytes: u64,
+    /// The most that the allocator may hold: the device's size, unless a setting lowers it.
+    pub limit_bytes: u64,
+    /// What the driver reports as free.
+    pub device_free_bytes: u64,
+    /// The device's size.
+    pub device_total_bytes: u64,
+}
+
+// Batch-size finders look for the first sentence, and tools that read PyTorch's message know the others.
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "CUDA out of memory. Tried to allocate {}. GPU {} has a total capacity of {} of which {} is free. ",
+            Bytes(self.request_bytes),
+            self.device,
+            Bytes(self.device_total_bytes),
+            Bytes(self.device_free_bytes),
+        )?;
+        if self.limit_bytes < self.device_total_bytes {
+            write!(f, "{} allowed; ", Bytes(self.limit_bytes))?;
+        }
+        write!(
+            f,
+            "{} is allocated by cudapool, and {} is reserved by cudapool but unallocated \
+             (largest free block: {}).",
+            Bytes(self.live_bytes),
+            Bytes(self.held_bytes.saturating_sub(self.live_bytes)),
+            Bytes(self.largest_free_block_bytes),
+        )
+    }
+}
+
+impl From<OutOfMemory> for Error {
+    fn from(figures: OutOfMemory) -> Self {
+        Self::OutOfMemory(Box::new(figures))
+    }
+}

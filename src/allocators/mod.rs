@@ -1,0 +1,9 @@
+//! The `Allocator` trait with its settings and errors, and the two allocators: the pool and the pass-through.
+
+pub mod config;
+pub mod error;
+pub mod interface;
+#[cfg(test)]
+mod interleavings;
+pub mod pass_through;
+pub mod pool;

@@ -1,0 +1,304 @@
+//! Explains a trace at the moment of its failure. By the time of the dump the stack has unwound, and the final
+//! state misleads.
+
+use std::collections::BTreeMap;
+
+use super::holes::{self, block_bytes};
+use super::sites::{blamed_lines, top_sites};
+use super::trend::{TrendKind, trend};
+use super::trials::{recorded_setup, try_rivals};
+use super::{Explanation, HOW_TO_RECORD, History, Judgement, Site, Verdict, judge};
+use crate::allocators::error::Result;
+use crate::allocators::interface::{PoolId, SegmentSnapshot};
+use crate::diagnosis::message::{Figures, Source};
+use crate::simulator::replay::{CAPACITY_BYTES_MAX, Setup, replay, replay_watched};
+use crate::simulator::trace::{Action, Buffer, DeviceTrace, Event, Segment, Trace};
+use crate::support::units::Bytes;
+
+/// Explains one device of the trace in the file called `name`.
+///
+/// `capacity_bytes` is the device's size, which snapshots do not record. If the trace has no failure, it is
+/// replayed on a device of that size to find one.
+pub fn explain_trace(
+    name: &str,
+    trace: &Trace,
+    device: &DeviceTrace,
+    capacity_bytes: Option<u64>,
+) -> Result<Explanation> {
+    let mut case = Case { trace, device, figures: Figures::default(), history: History::default() };
+    let recorded = recorded_setup(trace);
+    let mut judgement = match (device.failures().next_back(), capacity_bytes) {
+        (Some((moment, event)), _) => case.recorded_failure(moment, event, capacity_bytes, &recorded)?,
+        (_, Some(capacity_bytes)) => case.replayed_failure(&recorded.on(capacity_bytes))?,
+        _ => case.no_failure(),
+    };
+    case.add_trend(&mut judgement);
+    if let Err(error) = Setup::as_recorded(trace) {
+        judgement
+            .unknown
+            .push(format!("The recorded settings cannot be read, so the defaults are assumed: {error}"));
+    }
+    if trace.stacks.is_empty() && !device.buffers.is_empty() {
+        judgement.unknown.push("Which lines allocated the memory: the trace has no call stacks.".to_owned());
+    }
+    let figures = Figures { device: u32::try_from(device.ordinal).ok(), ..case.figures };
+    let origin = format!("{name}, device {}", device.ordinal);
+    Ok(Explanation { judgement, origin, figures, history: Some(case.history), others: Vec::new() })
+}
+
+/// The evidence gathered so far.
+struct Case<'a> {
+    trace: &'a Trace,
+    device: &'a DeviceTrace,
+    figures: Figures,
+    history: History,
+}
+
+impl Case<'_> {
+    fn recorded_failure(
+        &mut self,
+        moment: usize,
+        event: &Event,
+        total_bytes: Option<u64>,
+        recorded: &Setup,
+    ) -> Result<Judgement> {
+        self.look_at(moment, Some(event));
+        self.look_at_layout(event.stream);
+        self.history.failure_time_us = Some(event.time_us).filter(|&time_us| time_us > 0);
+        let fraction = recorded.config.memory_fraction;
+        let limit_bytes =
+            total_bytes.filter(|_| fraction < 1.0).map(|bytes| (bytes as f64 * fraction) as u64);
+        self.figures = Figures {
+            request_bytes: Some(event.bytes),
+            free_bytes: Some(event.address.min(CAPACITY_BYTES_MAX)),
+            limit_bytes: recorded.config.memory_limit_bytes.or(limit_bytes),
+            total_bytes,
+            ..self.figures.clone()
+        };
+        let reach_bytes =
+            self.device.capacity_at_failure_bytes().unwrap_or(event.address).min(CAPACITY_BYTES_MAX);
+        let mut judgement =
+            self.judge_and_try(&Setup { retries_failure: true, ..recorded.on(reach_bytes) })?;
+        if total_bytes.is_none() && judgement.verdict != Verdict::Capped {
+            judgement.unknown.push(format!(
+                "A snapshot does not record the device's size. This process could reach {}; if the device is much \
+                 larger, something else held the rest. Give --capacity to check.",
+                Bytes(reach_bytes)
+            ));
+        }
+        let (failures, later) = (self.device.failures().count(), allocations(&self.device.events[moment..]));
+        if failures > 1 || later > 0 {
+            judgement.unknown.push(format!(
+                "Whether this failure ended the job. It is the last of {failures} in the trace, and {later} \
+                 allocations follow it."
+            ));
+        }
+        Ok(judgement)
+    }
+
+    fn replayed_failure(&mut self, setup: &Setup) -> Result<Judgement> {
+        let capacity = Bytes(setup.capacity_bytes.unwrap_or(0));
+        let Some(failure) = replay(self.trace, self.device, setup)?.failure else {
+            let mut judgement = self.no_failure();
+            judgement.arithmetic.push(format!("replayed on {capacity}, every request fits"));
+            judgement.advice.clear();
+            return Ok(judgement);
+        };
+        self.look_at(failure.event.unwrap_or(0), failure.event.map(|index| &self.device.events[index]));
+        let figures = failure.figures;
+        self.figures = Figures {
+            request_bytes: Some(figures.request_bytes),
+            total_bytes: Some(figures.device_total_bytes),
+            free_bytes: Some(figures.device_free_bytes),
+            live_bytes: Some(figures.live_bytes),
+            idle_bytes: Some(figures.held_bytes.saturating_sub(figures.live_bytes)),
+            limit_bytes: Some(figures.limit_bytes).filter(|&bytes| bytes < figures.device_total_bytes),
+            source: Source::Snapshot,
+            ..Figures::default()
+        };
+        let mut judgement = self.judge_and_try(setup)?;
+        if judgement.verdict == Verdict::Fragmented {
+            judgement
+                .arithmetic
+                .push(format!("but the largest hole was {}", Bytes(figures.largest_free_block_bytes)));
+            self.history.pinning_sites = self.pins_at_replayed_failure(setup)?;
+        }
+        let step = format!("replayed on {capacity}, the trace fails at operation {}", failure.operation);
+        judgement.arithmetic.insert(0, step);
+        Ok(judgement)
+    }
+
+    /// A replay shows its layout only between steps, so it runs once to count them and once to stop at the last.
+    fn pins_at_replayed_failure(&self, setup: &Setup) -> Result<Vec<Site>> {
+        let mut steps_left = 0usize;
+        replay_watched(self.trace, self.device, setup, &mut |_| steps_left += 1)?;
+        let (mut live, mut segments) = (BTreeMap::new(), Vec::new());
+        replay_watched(self.trace, self.device, setup, &mut |step| {
+            match self.device.buffers.get(step.buffer as usize).filter(|_| step.is_allocation) {
+                Some(&buffer) => {
+                    live.insert(step.address, Buffer { address: step.address, block_bytes: None, ..buffer })
+                }
+                None => live.remove(&step.address),
+            };
+            steps_left = steps_left.saturating_sub(1);
+            if steps_left == 0 {
+                segments = step.allocator.snapshot().segments;
+            }
+        })?;
+        let as_traced = |&SegmentSnapshot { address, bytes, pool, is_small, is_expandable, .. }| Segment {
+            address,
+            bytes,
+            stream: 0,
+            pool: u16::from(pool != PoolId::GENERAL),
+            is_small,
+            is_expandable,
+        };
+        let segments: Vec<Segment> = segments.iter().map(as_traced).collect();
+        Ok(top_sites(&self.trace.stacks, holes::survey(&segments, &Vec::from_iter(live.values()), 0).1))
+    }
+
+    fn no_failure(&mut self) -> Judgement {
+        let device = self.device;
+        // The last of equal peaks is the one with the most cache around it.
+        let peak = device.live_bytes().enumerate().max_by_key(|&(_, bytes)| bytes);
+        self.look_at(peak.map_or(0, |(moment, _)| moment), None);
+        let mut judgement = Judgement::new(Verdict::NoFailure, "The trace records no failed request.");
+        let (live, held) = (device.peak_live_bytes, device.peak_reserved_bytes());
+        if device.buffers.is_empty() && held == 0 {
+            judgement.summary = "The trace is empty: the process held no GPU memory.".to_owned();
+            return judgement;
+        }
+        if device.has_layout() {
+            self.look_at_layout(0);
+            let excess = held.saturating_sub(live);
+            let (waste, excess, held, live) =
+                (100.0 * excess as f64 / live.max(1) as f64, Bytes(excess), Bytes(held), Bytes(live));
+            judgement.arithmetic.push(if device.has_history() {
+                format!("{held} peak held - {live} peak live = {excess} never needed ({waste:.1}% waste)")
+            } else {
+                format!("{held} held - {live} live = {excess} idle at the time of the dump")
+            });
+        } else {
+            judgement.arithmetic.push(format!("{} peak live", Bytes(live)));
+        }
+        if !device.has_history() {
+            let unknown =
+                format!("The snapshot has no history, so a failure would not show in it. {HOW_TO_RECORD}");
+            judgement.unknown.push(unknown);
+        } else {
+            judgement
+                .advice
+                .push("Give --capacity to see whether and why it would fail on a smaller device.".to_owned());
+        }
+        judgement
+    }
+
+    /// Notes what was live at a moment, and who asked for more.
+    fn look_at(&mut self, moment: usize, failed: Option<&Event>) {
+        let stacks = &self.trace.stacks;
+        self.history.moment = moment;
+        self.history.moment_name = match self.device.has_history() {
+            _ if failed.is_some() => "failure",
+            true => "peak",
+            false => "dump",
+        };
+        self.history.live_sites =
+            top_sites(stacks, self.device.live_at(moment).map(|buffer| (buffer, buffer.bytes)));
+        self.history.failed_at = failed
+            .and_then(|event| blamed_lines(stacks, event.stack))
+            .map(|(site, via)| site + &via.map_or(String::new(), |via| format!(" via {via}")));
+        self.figures.live_bytes = Some(self.device.live_at(moment).map(|buffer| buffer.bytes).sum());
+        self.figures.source = Source::Snapshot;
+    }
+
+    /// Notes where the recorded allocator's idle memory lay at that moment.
+    fn look_at_layout(&mut self, asking_stream: u16) {
+        let segments = self.device.segments_at(self.history.moment);
+        let mut live: Vec<&Buffer> = self.device.live_at(self.history.moment).collect();
+        live.sort_by_key(|buffer| buffer.address);
+        let (holes, pins) = holes::survey(&segments, &live, asking_stream);
+        let held_bytes =
+            segments.iter().fold(0u64, |sum, segment| sum.saturating_add(segment.bytes)).min(1 << 60);
+        let live_bytes =
+            live.iter().copied().map(block_bytes).fold(holes.private_bytes, u64::saturating_add).min(1 << 60);
+        self.figures.live_bytes = Some(live_bytes);
+        self.figures.idle_bytes = Some(held_bytes.saturating_sub(live_bytes));
+        self.figures.private_idle_bytes = Some(holes.private_bytes).filter(|&bytes| bytes > 0);
+        self.history.pinning_sites = top_sites(&self.trace.stacks, pins);
+        self.history.holes = Some(holes);
+    }
+
+    /// Judges the figures. Where idle memory might have served, replays decide what to advise.
+    fn judge_and_try(&mut self, failed: &Setup) -> Result<Judgement> {
+        let mut judgement = judge(&self.figures);
+        let [request, free, idle] =
+            [self.figures.request_bytes, self.figures.free_bytes, self.figures.idle_bytes]
+                .map(|bytes| bytes.unwrap_or(0));
+        if !matches!(judgement.verdict, Verdict::Fragmented | Verdict::Full) || request > free + idle {
+            return Ok(judgement);
+        }
+        self.history.replays = try_rivals(self.trace, self.device, failed)?;
+        let cures = self.history.replays.iter().filter(|trial| trial.fits);
+        let cures: Vec<String> = cures
+            .map(|trial| format!("The replay fits with `{}`", trial.instruction(&self.trace.settings)))
+            .collect();
+        if !cures.is_empty() {
+            // A replay that fits proves that even a thin margin of idle memory was enough.
+            judgement = super::verdict::fragmented(&self.figures);
+            judgement.advice = cures;
+            judgement.unknown.push("Steps after the end of the trace may need more.".to_owned());
+            if !self.device.older_buffers.is_empty() {
+                let unknown = "The replays start with the tensors from before the history packed tightly, which flatters \
+                    them. Record from the start of the program to be sure.";
+                judgement.unknown.push(unknown.to_owned());
+            }
+        } else if judgement.verdict == Verdict::Fragmented {
+            judgement.advice = vec![match self.device.peak_live_bytes {
+                peak if Some(peak) > failed.capacity_bytes => {
+                    format!("Live memory reaches {} elsewhere in the trace, so no setting will help. Hold less at once.", Bytes(peak))
+                }
+                _ => "Neither expandable segments nor cudapool fit it in a replay. `cudapool tune` searches further; \
+                      failing that, hold less at once.".to_owned(),
+            }];
+        }
+        if let Some(holes) = self.history.holes.as_ref().filter(|_| judgement.verdict == Verdict::Fragmented)
+        {
+            judgement.arithmetic.push(format!(
+                "but it lay in {} holes, the largest of {}",
+                holes.count,
+                Bytes(holes.largest_bytes)
+            ));
+            if holes.other_stream_bytes > idle / 10 {
+                judgement
+                    .arithmetic
+                    .push(format!("{} of it was cached for other streams", Bytes(holes.other_stream_bytes)));
+            }
+        }
+        Ok(judgement)
+    }
+
+    fn add_trend(&mut self, judgement: &mut Judgement) {
+        let end = if judgement.verdict == Verdict::NoFailure {
+            self.device.events.len()
+        } else {
+            self.history.moment
+        };
+        self.history.trend = trend(self.device, &self.trace.stacks, end);
+        let live_bytes = self.figures.live_bytes.unwrap_or(0);
+        if let Some(trend) = &self.history.trend
+            && trend.kind == TrendKind::Leak
+            && trend.growth_bytes > live_bytes / 50
+        {
+            let place = trend.sites.first().filter(|_| !self.trace.stacks.is_empty());
+            let place =
+                place.map_or(String::new(), |site| format!(", most of it allocated at {}", site.site));
+            judgement
+                .advice
+                .insert(0, format!("First fix the leak of {}{place}.", Bytes(trend.growth_bytes)));
+        }
+    }
+}
+
+fn allocations(events: &[Event]) -> usize {
+    events.iter().filter(|event| event.action == Action::Alloc).count()
+}

@@ -1,0 +1,183 @@
+use super::trend::TrendKind;
+use super::*;
+use crate::simulator::replay::Policy;
+use crate::simulator::trace::{Action, Event, ProgramBuilder, Segment, Trace};
+use crate::support::units::{GIB, MIB};
+
+#[test]
+fn pasted_messages_get_their_verdicts() {
+    for line in include_str!("../../../tests/cases/oom-messages.jsonl").lines() {
+        let case: serde_json::Value = serde_json::from_str(line).unwrap();
+        // The line itself is the message escaped in JSON.
+        for text in [case["text"].as_str().unwrap(), line] {
+            let judgement = explain_log("log", &Log::read(text.as_bytes()).unwrap()).judgement;
+            assert_eq!(<&str>::from(judgement.verdict), case["verdict"], "{line}\n{judgement:#?}");
+        }
+    }
+}
+
+fn allocate(program: &mut ProgramBuilder, name: &str, bytes: u64) -> u32 {
+    let stack = program.label(name);
+    program.allocate(bytes, 0, stack).unwrap()
+}
+
+/// Weights, then 40 steps that each use a temporary and do `extra`.
+fn training(mut extra: impl FnMut(&mut ProgramBuilder, u64)) -> Trace {
+    let mut program = ProgramBuilder::default();
+    allocate(&mut program, "weights", GIB);
+    for step in 1..=40 {
+        let activations = allocate(&mut program, "activations", 500 * MIB);
+        extra(&mut program, step);
+        program.free(activations).unwrap();
+    }
+    program.finish().unwrap()
+}
+
+fn explain(trace: &Trace, capacity_bytes: Option<u64>) -> (Judgement, History) {
+    let explanation = explain_trace("trace", trace, &trace.devices[0], capacity_bytes).unwrap();
+    (explanation.judgement, explanation.history.unwrap())
+}
+
+fn trend_of(trace: &Trace) -> (TrendKind, Vec<String>) {
+    let trend = explain(trace, None).1.trend.unwrap();
+    (trend.kind, trend.sites.into_iter().map(|site| site.site).collect())
+}
+
+#[test]
+fn a_leak_is_named_and_comes_first_in_the_advice() {
+    let trace = training(|program, _| _ = allocate(program, "losses", 20 * MIB));
+    assert_eq!(trend_of(&trace), (TrendKind::Leak, vec!["losses".to_owned()]));
+    let (judgement, history) = explain(&trace, Some(2200 * MIB));
+    assert_eq!((judgement.verdict, &*history.live_sites[0].site), (Verdict::Full, "weights"));
+    assert!(judgement.advice[0].contains("leak") && judgement.advice[0].contains("losses"), "{judgement:?}");
+}
+
+#[test]
+fn a_key_value_cache_is_no_leak() {
+    let mut cache = None;
+    let trace = training(|program, step| {
+        let longer = allocate(program, "keys", step * 20 * MIB);
+        cache.replace(longer).into_iter().for_each(|shorter| program.free(shorter).unwrap());
+    });
+    assert_eq!(trend_of(&trace), (TrendKind::GrowingTensors, vec!["keys".to_owned()]));
+}
+
+#[test]
+fn one_long_pass_is_not_called_a_leak() {
+    assert_eq!(
+        trend_of(&training(|program, _| _ = allocate(program, "saved", 400 * MIB))).0,
+        TrendKind::Accumulating
+    );
+}
+
+#[test]
+fn a_steady_loop_has_no_trend() {
+    assert_eq!(trend_of(&training(|_, _| {})).0, TrendKind::Steady);
+}
+
+/// A snapshot of one 1 GiB segment in which a small tensor lies at 400 MiB, a request fails, and all is freed.
+fn failed_snapshot(request_bytes: u64, free_bytes: u64, time_us: u64) -> Trace {
+    let mut program = ProgramBuilder::default();
+    let scratch = allocate(&mut program, "scratch", GIB);
+    program.free(scratch).unwrap();
+    let (first, pin) = (allocate(&mut program, "first", 400 * MIB), allocate(&mut program, "pin", 24 * MIB));
+    program.free(first).unwrap();
+    program.free(pin).unwrap();
+    let mut trace = program.finish().unwrap();
+    let device = &mut trace.devices[0];
+    let address = 1 << 40;
+    device
+        .buffers
+        .iter_mut()
+        .zip([0, 0, 400 * MIB])
+        .for_each(|(buffer, offset)| buffer.address = address + offset);
+    device.events.insert(
+        5,
+        Event { address: free_bytes, bytes: request_bytes, time_us, ..Event::new(Action::OutOfMemory) },
+    );
+    device.buffers[pin as usize].freed_at = Some(6);
+    device.final_segments =
+        vec![Segment { address, bytes: GIB, stream: 0, pool: 0, is_small: false, is_expandable: false }];
+    trace
+}
+
+#[test]
+fn a_snapshot_is_judged_at_its_failure_and_the_cure_is_replayed() {
+    let (judgement, history) = explain(&failed_snapshot(800 * MIB, 50 * MIB, 0), None);
+    assert_eq!((judgement.verdict, history.moment), (Verdict::Fragmented, 5));
+    assert_eq!(
+        history.pinning_sites,
+        [Site { site: "pin".into(), via: None, bytes: 1000 * MIB, tensors: 1 }]
+    );
+    assert_eq!(
+        history.holes,
+        Some(Holes { count: 2, largest_bytes: 600 * MIB, pinned_bytes: 1000 * MIB, ..Holes::default() })
+    );
+    assert!(
+        history.replays.iter().all(|trial| trial.fits)
+            && judgement.advice[0].contains("expandable_segments:True")
+    );
+}
+
+#[test]
+fn a_trace_is_replayed_to_find_its_failure_on_a_smaller_device() {
+    let mut program = ProgramBuilder::default();
+    let scratch = allocate(&mut program, "scratch", GIB);
+    program.free(scratch).unwrap();
+    allocate(&mut program, "pin", 24 * MIB);
+    allocate(&mut program, "larger", 1100 * MIB);
+    let trace = program.finish().unwrap();
+    let (judgement, history) = explain(&trace, Some(1200 * MIB));
+    assert_eq!((judgement.verdict, history.failed_at.as_deref()), (Verdict::Fragmented, Some("larger")));
+    assert_eq!(
+        history.pinning_sites,
+        [Site { site: "pin".into(), via: None, bytes: 1000 * MIB, tensors: 1 }]
+    );
+    assert_eq!(explain(&trace, Some(3 * GIB)).0.verdict, Verdict::NoFailure);
+}
+
+#[test]
+fn a_setting_in_force_is_not_advised() {
+    let trace =
+        Trace { settings: "expandable_segments:True".into(), ..failed_snapshot(800 * MIB, 50 * MIB, 0) };
+    let (judgement, history) = explain(&trace, None);
+    assert!(history.replays.iter().any(|trial| trial.policy == Policy::Cudapool));
+    assert!(!judgement.advice.concat().contains("expandable_segments"), "{judgement:?}");
+}
+
+#[test]
+fn a_snapshot_can_have_each_cause() {
+    for (request_mib, free_mib, capacity_bytes, verdict) in [
+        (1060, 50, None, Verdict::Full),
+        (5000, 50, None, Verdict::TooLarge),
+        (800, 9000, None, Verdict::Capped),
+        (5000, 50, Some(24 * GIB), Verdict::OtherProcess),
+        (800, 50, Some(900 * MIB), Verdict::Inconsistent),
+    ] {
+        let trace = failed_snapshot(request_mib * MIB, free_mib * MIB, 0);
+        assert_eq!(explain(&trace, capacity_bytes).0.verdict, verdict);
+    }
+}
+
+#[test]
+fn a_failure_counts_even_if_nothing_was_allocated_before_it() {
+    let failure = Event { address: 20 * GIB, bytes: 61 * GIB, ..Event::new(Action::OutOfMemory) };
+    let mut trace = ProgramBuilder::default().finish().unwrap();
+    trace.devices[0].events.push(failure);
+    assert_eq!(explain(&trace, None).0.verdict, Verdict::TooLarge);
+}
+
+#[test]
+fn the_rank_that_failed_first_gives_the_verdict() {
+    let ranks = [training(|_, _| {}), failed_snapshot(5 * GIB, 0, 20), failed_snapshot(800 * MIB, 0, 10)];
+    let each = ranks
+        .iter()
+        .enumerate()
+        .map(|(rank, trace)| explain_trace(&format!("rank{rank}"), trace, &trace.devices[0], None).unwrap());
+    let combined = Explanation::combine(each.collect()).unwrap();
+    assert_eq!((&*combined.origin, combined.judgement.verdict), ("rank2, device 0", Verdict::Fragmented));
+    assert_eq!(
+        combined.others.iter().map(|other| other.verdict).collect::<Vec<_>>(),
+        [Verdict::NoFailure, Verdict::TooLarge]
+    );
+}

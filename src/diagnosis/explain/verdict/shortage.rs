@@ -1,0 +1,184 @@
+//! Tells who held the memory that a request lacked: live tensors, the idle cache, or something else.
+
+use super::{
+    Judgement, OVERHEAD_BYTES_MAX, PASTE_ALL, ROUNDING_BYTES, USE_LESS, Verdict, cure, full, held_bytes,
+    one_huge_request,
+};
+use crate::diagnosis::message::{Figures, Source};
+use crate::support::units::{Bytes, GIB, MIB};
+
+/// A request for which the driver had too little left.
+pub(super) struct Shortage<'a> {
+    figures: &'a Figures,
+    free: u64,
+    /// How much more free memory the request needed.
+    missing: u64,
+    /// Neither free nor accounted for by the allocator. `None` without the device's size or the live figure.
+    outside: Option<u64>,
+}
+
+/// Memory held outside the allocator, in an amount that a CUDA context does not explain.
+struct Stranger {
+    bytes: u64,
+    summary: &'static str,
+    step: String,
+}
+
+impl<'a> Shortage<'a> {
+    pub fn new(figures: &'a Figures, free: u64) -> Self {
+        let outside = figures.total_bytes.filter(|_| figures.live_bytes.is_some());
+        Self {
+            figures,
+            free,
+            missing: figures.request_bytes.unwrap_or(0).saturating_sub(free),
+            outside: outside.map(|total| total.saturating_sub(free + held_bytes(figures))),
+        }
+    }
+
+    pub fn judge(&self) -> Judgement {
+        let idle = self.figures.idle_bytes.unwrap_or(0);
+        // Below this, idle memory is the rounding that every allocator has.
+        let idle_matters = idle > 0 && idle >= (held_bytes(self.figures) / 100).min(256 * MIB);
+        let stranger = self.stranger();
+        let mut judgement = match &stranger {
+            Some(stranger) if stranger.bytes + idle >= self.missing && (stranger.bytes > idle || idle < self.missing) => {
+                Judgement::new(Verdict::OtherProcess, stranger.summary).because(stranger.step.clone()).advise(
+                    "No allocator setting will help. Look at nvidia-smi for old notebooks and crashed runs, for ranks \
+                     that all use GPU 0, and for TensorFlow or JAX in this process. Stop them, or choose another \
+                     device with CUDA_VISIBLE_DEVICES.",
+                )
+            }
+            _ if idle_matters && idle >= self.missing => self.fragmented(idle),
+            _ => self.full(idle),
+        };
+        if let Some(stranger) = stranger.filter(|_| judgement.verdict != Verdict::OtherProcess) {
+            judgement = judgement.because(format!("besides, {}", stranger.step));
+        }
+        judgement.arithmetic.insert(0, self.first_step());
+        self.with_doubts(judgement)
+    }
+
+    pub fn first_step(&self) -> String {
+        let free = Bytes(self.free);
+        match self.figures.request_bytes.map(Bytes) {
+            Some(request) if self.missing > 0 => {
+                format!("{request} requested - {free} free = {} short", Bytes(self.missing))
+            }
+            Some(request) => {
+                format!("{request} requested of {free} free leaves less than the driver keeps for itself")
+            }
+            None => format!("only {free} was free"),
+        }
+    }
+
+    pub fn fragmented(&self, idle: u64) -> Judgement {
+        let share = 100.0 * idle as f64 / held_bytes(self.figures).max(1) as f64;
+        let mut judgement = Judgement::new(
+            Verdict::Fragmented,
+            "Enough memory was idle, but in pieces that the request could not use.",
+        )
+        .because(format!("{} idle, {share:.1}% of what the allocator holds, would cover that", Bytes(idle)))
+        .advise(cure(self.figures.source));
+        if share < 5.0 {
+            judgement = judgement.advise(format!(
+                "The device is also nearly full, so that may only delay the failure. {USE_LESS}"
+            ));
+        }
+        judgement
+    }
+
+    fn full(&self, idle: u64) -> Judgement {
+        let (Some(live), request) = (self.figures.live_bytes, self.figures.request_bytes.unwrap_or(0)) else {
+            return Judgement::new(
+                Verdict::Full,
+                "The device was full, most often a sign of too many live tensors.",
+            )
+            .advise(PASTE_ALL);
+        };
+        let room = live + idle + self.free;
+        if request > room
+            && self.figures.total_bytes.is_some_and(|total| room > total / 2 && live < total / 10)
+        {
+            return one_huge_request(request, room, "that the CUDA context leaves");
+        }
+        let sum = format!("{} live + {} requested = {}", Bytes(live), Bytes(request), Bytes(live + request));
+        let judgement = full().because(format!("{sum}, against {} held or free", Bytes(room)));
+        match self.figures.idle_bytes.map(Bytes) {
+            Some(idle) if idle.0 < self.missing => {
+                judgement.because(format!("even all {idle} of idle memory would not cover that"))
+            }
+            Some(idle) => judgement.because(format!(
+                "the {idle} idle is under 1% of what is held: no allocator packs much tighter"
+            )),
+            None => judgement,
+        }
+    }
+
+    fn stranger(&self) -> Option<Stranger> {
+        let total = self.figures.total_bytes?;
+        let (device, free) = (Bytes(total), Bytes(self.free));
+        let own = self.own_process_bytes(total);
+        if let Some(own) = own {
+            let bytes = total.saturating_sub(self.free + own);
+            if bytes >= (total / 20).max(GIB) {
+                let step = format!(
+                    "{device} device - {free} free - {} in this process = {} in others",
+                    Bytes(own),
+                    Bytes(bytes)
+                );
+                return Some(Stranger {
+                    bytes,
+                    summary: "Other processes hold the memory that this one needs.",
+                    step,
+                });
+            }
+        }
+        // A small device can be mostly taken without reaching the usual allowance.
+        let threshold = (total / 4).max(OVERHEAD_BYTES_MAX.min(total / 4 * 3));
+        let bytes = self.outside.filter(|&bytes| bytes >= threshold)?;
+        let held = Bytes(held_bytes(self.figures));
+        let summary = match own {
+            Some(_) if self.figures.idle_bytes.is_none() => return None,
+            Some(_) => "Another library in this process holds the memory, outside the allocator.",
+            None => "Another process, or another library in this one, holds the memory.",
+        };
+        Some(Stranger {
+            bytes,
+            summary,
+            step: format!(
+                "{device} device - {free} free - {held} held = {} held by something else",
+                Bytes(bytes)
+            ),
+        })
+    }
+
+    /// In a container this process is listed under a pid like the others, and sometimes with a false figure.
+    fn own_process_bytes(&self, total: u64) -> Option<u64> {
+        let held = held_bytes(self.figures);
+        let possible = |bytes: &u64| bytes + ROUNDING_BYTES >= held && *bytes <= total;
+        let listed = self.figures.process_bytes.iter().copied().filter(possible).min();
+        let is_close = |bytes: &u64| {
+            self.figures.live_bytes.is_some() && *bytes <= held + (total / 4).max(OVERHEAD_BYTES_MAX)
+        };
+        self.figures.own_process_bytes.filter(possible).or(listed.filter(is_close))
+    }
+
+    fn with_doubts(&self, judgement: Judgement) -> Judgement {
+        let figures = self.figures;
+        let unaccounted_could_cover = self.outside.is_none_or(|bytes| bytes >= self.missing);
+        if figures.source == Source::MallocAsync && unaccounted_could_cover {
+            judgement.doubt(format!(
+                "The cudaMallocAsync backend does not say how much its pool holds idle, so fragmentation looks the \
+                 same as another process. {}",
+                cure(figures.source)
+            ))
+        } else if figures.idle_bytes.is_none() && unaccounted_could_cover {
+            judgement.doubt("The idle figure is cut off, so fragmentation cannot be ruled out.")
+        } else if figures.request_bytes.is_none() {
+            judgement
+                .doubt("The size of the request is missing; it is taken to be just over the free memory.")
+        } else {
+            judgement
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! `cudapool gpu-check`: everything that only a real device can confirm, in one report.
+
+mod bench;
+mod call_costs;
+mod churn;
+mod contract;
+mod programs;
+mod speed;
+
+use std::fmt::Write;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+pub use bench::Bench;
+
+use crate::support::units::Bytes;
+
+/// A check gives what it saw, or what went wrong.
+type Check = fn(&Bench) -> Result<Outcome>;
+
+enum Outcome {
+    Passed(String),
+    /// The device lacks what the check needs.
+    Skipped(&'static str),
+    /// Text for people, and lines for the simulator.
+    Measured {
+        table: String,
+        costs: String,
+    },
+}
+
+const CHECKS: &[(&str, Check)] = &[
+    ("reuse on one stream", contract::reuse_on_one_stream),
+    ("bad requests", contract::bad_requests),
+    ("out of memory at the limit", contract::out_of_memory_at_the_limit),
+    ("out of memory on the device", contract::out_of_memory_on_the_device),
+    ("record_stream", contract::recorded_streams),
+    ("destroyed streams", contract::destroyed_streams),
+    ("debug setting", contract::debug_setting),
+    ("data across page moves", churn::across_page_moves),
+    ("data under each setting", churn::under_each_setting),
+    ("data across threads", churn::across_threads),
+    ("graph replay", programs::graph_replay),
+    ("training", programs::training),
+    ("driver calls", call_costs::measure),
+    ("allocate and free", speed::measure),
+];
+
+/// Runs every check, hands each piece of the report to `emit` as soon as it is known, and returns the number
+/// of failures. All but the costs of driver calls are comments, so the report is also a cost profile.
+pub fn run(bench: &Bench, mut emit: impl FnMut(&str) -> Result<()>) -> Result<usize> {
+    let (start, mut failures) = (Instant::now(), 0);
+    emit(&comment(&heading(bench).context("cannot describe the device")?))?;
+    for (name, check) in CHECKS {
+        let outcome = check(bench).and_then(|outcome| Ok(bench.device().synchronize().map(|()| outcome)?));
+        failures += usize::from(outcome.is_err());
+        emit(&match outcome {
+            Ok(Outcome::Passed(seen)) => comment(&format!("ok       {name}: {seen}")),
+            Ok(Outcome::Skipped(cause)) => comment(&format!("skipped  {name}: {cause}")),
+            Ok(Outcome::Measured { table, costs }) => comment(&format!("\n{name}: {table}")) + &costs,
+            Err(error) => comment(&format!("FAILED   {name}: {error:#}")),
+        })?;
+    }
+    let seconds = start.elapsed().as_secs_f64();
+    emit(&comment(&format!("\n{failures} of {} checks failed, in {seconds:.0} s", CHECKS.len())))?;
+    Ok(failures)
+}
+
+fn heading(bench: &Bench) -> Result<String> {
+    let (memory, version) = (bench.device().memory_info()?, bench.driver_version()?);
+    let (major, minor) = bench.context.compute_capability()?;
+    let mut text = format!("cudapool {} gpu-check", env!("CARGO_PKG_VERSION"));
+    writeln!(text, "{}", if bench.is_quick { " --quick" } else { "" })?;
+    write!(
+        text,
+        "device {}: {}, compute capability {major}.{minor}, ",
+        bench.ordinal(),
+        bench.context.name()?
+    )?;
+    writeln!(text, "driver for CUDA {}.{}", version / 1000, version % 1000 / 10)?;
+    write!(text, "{} free of {}, ", Bytes(memory.free_bytes), Bytes(memory.total_bytes))?;
+    match bench.device().granularity_bytes() {
+        Some(bytes) => writeln!(text, "pages in multiples of {}\n", Bytes(bytes)),
+        None => writeln!(text, "no virtual memory management\n"),
+    }?;
+    Ok(text)
+}
+
+fn comment(text: &str) -> String {
+    text.lines().map(|line| format!("# {line}").trim_end().to_owned() + "\n").collect()
+}

@@ -1,0 +1,9 @@
+//! What can be learned from a trace, a log or a GPU: verdicts, tuning, reports and estimates.
+
+pub(crate) mod estimate;
+pub mod explain;
+pub(crate) mod gpu_check;
+pub mod message;
+pub(crate) mod report;
+pub(crate) mod training;
+pub mod tune;

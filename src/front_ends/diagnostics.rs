@@ -1,0 +1,173 @@
+//! What the `record`, `report_leaks` and `debug` settings do to the process-wide allocators.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
+use std::{env, process};
+
+use once_cell::sync::OnceCell;
+
+use crate::allocators::config::Config;
+use crate::allocators::error::{Error, Result};
+use crate::allocators::interface::{
+    Allocation, Allocator, Observer, PoolId, PoolMemory, PoolScope, Snapshot, Stats, forward_to_inner,
+};
+use crate::device::Stream;
+use crate::device::kernels::Kernels;
+use crate::front_ends::global::{self, DEVICES_MAX, global};
+use crate::tools::debug::{DebugAllocator, MemoryFault};
+use crate::tools::record::{Recorder, write_recordings};
+
+/// A variable of its own, because a path may hold the characters that separate settings.
+const SNAPSHOT_PATH_VARIABLE: &str = "CUDAPOOL_SNAPSHOT_PATH";
+const DEFAULT_SNAPSHOT_PATH: &str = "cudapool-{pid}.pickle";
+
+static DEVICES: [OnceCell<Diagnostics>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
+/// Set once any device records because of the setting.
+static SNAPSHOT_PATH: OnceCell<PathBuf> = OnceCell::new();
+
+struct Diagnostics {
+    recorder: Recorder<'static>,
+    debug: Option<&'static DebugAllocator>,
+    reports_leaks: bool,
+}
+
+/// The recorder of a device's [process-wide allocator](global): scopes, leak reports and snapshots.
+///
+/// # Errors
+/// Those of [`global`].
+pub fn recorder(device: usize) -> Result<&'static Recorder<'static>> {
+    Ok(&diagnostics(device)?.recorder)
+}
+
+/// Waits for a device, checks the guards and the poison of every block of its [process-wide allocator](global),
+/// and returns the first 1,000 faults found since the last call. Each was also printed when it was found.
+///
+/// # Errors
+/// If the `debug` setting is off, or the driver fails. It must not be called during a graph capture.
+pub fn check_memory(device: usize) -> Result<Vec<MemoryFault>> {
+    diagnostics(device)?
+        .debug
+        .ok_or(Error::Unsupported("memory checks without the setting debug:True"))?
+        .check()
+}
+
+fn diagnostics(device: usize) -> Result<&'static Diagnostics> {
+    global(device).map(|_| DEVICES[device].wait())
+}
+
+/// Makes an allocator a device's for good. With none of the settings on, it is returned unwrapped.
+pub(crate) fn install(
+    device: usize,
+    plain: Box<dyn Allocator>,
+    config: &Config,
+) -> Result<&'static dyn Allocator> {
+    let (debug, allocator): (_, &'static dyn Allocator) = if config.debug {
+        let debug = &*Box::leak(Box::new(DebugAllocator::new(plain, Kernels::cuda(device)?, config)?));
+        (Some(debug), debug)
+    } else {
+        (None, Box::leak(plain))
+    };
+    let recorder = Recorder::new(allocator);
+    if config.record || config.report_leaks {
+        recorder.start(if config.record { config.record_max_entries as usize } else { 0 })?;
+    }
+    DEVICES[device].get_or_init(|| Diagnostics { recorder, debug, reports_leaks: config.report_leaks });
+    if config.record || config.report_leaks || config.debug {
+        static AT_EXIT: OnceCell<i32> = OnceCell::new();
+        // SAFETY: the handler is a plain function. Handlers run newest first, so the driver is still up for it.
+        AT_EXIT.get_or_init(|| unsafe { libc::atexit(at_exit) });
+    }
+    if !config.record {
+        return Ok(allocator);
+    }
+    SNAPSHOT_PATH.get_or_init(snapshot_path);
+    Ok(Box::leak(Box::new(SnapshotOnFailure { inner: allocator })))
+}
+
+/// Absolute, so that the program may change its directory.
+fn snapshot_path() -> PathBuf {
+    let chosen = env::var_os(SNAPSHOT_PATH_VARIABLE).filter(|path| !path.is_empty());
+    let pattern = chosen.as_deref().map_or(DEFAULT_SNAPSHOT_PATH.into(), |path| path.to_string_lossy());
+    let path = pattern.replace("{pid}", &process::id().to_string());
+    path::absolute(&path).unwrap_or(path.into())
+}
+
+/// Nothing in a forked child or after a panic, where a lock may be held for ever.
+fn devices_in_service() -> impl Iterator<Item = (usize, &'static Diagnostics)> {
+    global::devices().filter_map(|device| Some((device, diagnostics(device).ok()?)))
+}
+
+fn write_snapshot(path: &Path) {
+    let recordings: Vec<_> = devices_in_service().map(|(_, device)| device.recorder.recording()).collect();
+    if !recordings.is_empty() {
+        match write_recordings(&recordings, path) {
+            Ok(()) => say(format_args!("wrote {}", path.display())),
+            Err(error) => say(error),
+        }
+    }
+}
+
+extern "C" fn at_exit() {
+    for (device, diagnostics) in devices_in_service() {
+        if let Some(Err(error)) = diagnostics.debug.map(DebugAllocator::check) {
+            say(format_args!("device {device}: the last memory check failed: {error}"));
+        }
+        if diagnostics.reports_leaks {
+            say(format_args!("device {device} at exit: {}", diagnostics.recorder.leaks()));
+        }
+    }
+    if let Some(path) = SNAPSHOT_PATH.get() {
+        write_snapshot(path);
+    }
+}
+
+/// Unlike `eprintln!`, this cannot panic.
+fn say(message: impl Display) {
+    _ = writeln!(io::stderr(), "cudapool: {message}");
+}
+
+/// Writes the snapshot before the caller hears of a failure, and so before it unwinds and frees the evidence.
+struct SnapshotOnFailure {
+    inner: &'static dyn Allocator,
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Allocator for SnapshotOnFailure {
+    fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
+        self.inner.allocate(bytes, stream).inspect_err(|error| {
+            if let (Error::OutOfMemory(_), Some(path)) = (error, SNAPSHOT_PATH.get()) {
+                write_snapshot(&path.with_extension("oom.pickle"));
+            }
+        })
+    }
+
+    forward_to_inner! {
+        fn free(allocation: Allocation) -> Result<()>;
+        fn free_on(allocation: Allocation, stream: Stream) -> Result<()>;
+        fn free_from_callback(allocation: Allocation) -> Result<()>;
+        fn record_stream(address: u64, stream: Stream) -> Result<()>;
+        fn retire_stream(stream: Stream) -> Result<()>;
+        fn empty_cache() -> Result<()>;
+        fn stats() -> Stats;
+        fn check_stream(stream: Stream) -> Result<()>;
+        fn reset_peaks();
+        fn reset_totals();
+        fn snapshot() -> Snapshot;
+        fn set_memory_fraction(fraction: f64) -> Result<()>;
+        fn retain_pool(id: PoolId, memory: PoolMemory) -> Result<()>;
+        fn begin_pool(id: PoolId, scope: PoolScope) -> Result<()>;
+        fn end_pool(id: PoolId) -> Result<()>;
+        fn release_pool(id: PoolId) -> Result<()>;
+        fn pool_users(id: PoolId) -> usize;
+        fn allocate_at(address: u64, bytes: u64) -> Result<Allocation>;
+        fn pin(addresses: Range<u64>) -> Result<()>;
+        fn unpin(addresses: Range<u64>) -> Result<()>;
+        fn enable_peer_access(peer: usize) -> Result<()>;
+        fn block_bytes(address: u64) -> Option<u64>;
+        fn segment_of(address: u64) -> Option<Range<u64>>;
+        fn set_observer(observer: Option<Arc<dyn Observer>>) -> Result<()>;
+    }
+}

@@ -1,0 +1,199 @@
+//! Recording a history on every device, and handing it out with the layout and the settings.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::{c_text, cudapool_internal_object, cudapool_internal_text_sink};
+use crate::allocators::error::Result;
+use crate::allocators::interface::BlockState;
+use crate::front_ends::ffi::boundary::status;
+use crate::front_ends::ffi::public::{cudapool_pool_id, cudapool_status};
+use crate::front_ends::global;
+use crate::tools::record::{Origin, Recording, current_tag};
+
+/// The bound of each device's history, or 0 when none is wanted. A device that is first used later starts its
+/// own then, since starting it now would create a CUDA context on every GPU.
+static HISTORY_ENTRIES_MAX: AtomicUsize = AtomicUsize::new(0);
+
+/// Keeps the last `max_entries` events of every device; 0 stops and forgets.
+#[unsafe(no_mangle)]
+pub extern "C" fn cudapool_internal_record_history(max_entries: usize, clear: bool) -> cudapool_status {
+    HISTORY_ENTRIES_MAX.store(max_entries, Ordering::Relaxed);
+    status(|| {
+        for device in global::devices() {
+            let recorder = global::recorder(device)?;
+            if clear {
+                recorder.clear_history();
+            }
+            match max_entries {
+                0 => recorder.stop(),
+                _ => recorder.start(max_entries)?,
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Runs a call of the allocator of `device`, with `context` on its events.
+pub(super) fn watch<T>(
+    device: usize,
+    context: cudapool_internal_object,
+    call: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let recorder = global::recorder(device)?;
+    let max_entries = HISTORY_ENTRIES_MAX.load(Ordering::Relaxed);
+    if max_entries > 0 && !recorder.is_recording() {
+        recorder.start(max_entries)?;
+    }
+    if context.data.is_null() { call() } else { recorder.with_context(Arc::new(context), call) }
+}
+
+/// Sends this thread's tag to `sink`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cudapool_internal_get_tag(sink: cudapool_internal_text_sink, target: *mut c_void) {
+    // SAFETY: the sink came with this target.
+    unsafe { sink(target, c_text(current_tag().as_deref().unwrap_or_default()).as_ptr()) };
+}
+
+/// The settings that PyTorch reports.
+#[repr(C)]
+pub struct cudapool_internal_settings {
+    /// SIZE_MAX for none.
+    pub max_split_size: usize,
+    /// 0 for none.
+    pub garbage_collection_threshold: f64,
+    pub expandable_segments: bool,
+    pub roundup_power2_divisions: [u32; 16],
+}
+
+/// Fills `settings`, and sends the whole settings string to `sink`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cudapool_internal_get_settings(
+    settings: &mut cudapool_internal_settings,
+    sink: cudapool_internal_text_sink,
+    target: *mut c_void,
+) -> cudapool_status {
+    status(|| {
+        let config = global::config()?;
+        *settings = cudapool_internal_settings {
+            max_split_size: config.max_split_size_bytes.map_or(usize::MAX, |bytes| bytes as usize),
+            garbage_collection_threshold: config.garbage_collection_threshold.unwrap_or(0.0),
+            expandable_segments: config.expandable_segments.unwrap_or(true),
+            roundup_power2_divisions: config.roundup_divisions,
+        };
+        // SAFETY: the sink came with this target.
+        unsafe { sink(target, c_text(&config.to_string()).as_ptr()) };
+        Ok(())
+    })
+}
+
+#[repr(C)]
+pub struct cudapool_internal_segment {
+    pub device: c_int,
+    pub address: u64,
+    pub size: u64,
+    pub stream: u64,
+    pub pool: cudapool_pool_id,
+    pub is_small: bool,
+    pub is_expandable: bool,
+}
+
+#[repr(C)]
+pub struct cudapool_internal_block {
+    pub size: u64,
+    pub requested_size: u64,
+    pub is_allocated: bool,
+    pub is_active: bool,
+    /// The `data` of its allocation's context, or NULL.
+    pub context: *mut c_void,
+}
+
+#[repr(C)]
+pub struct cudapool_internal_event {
+    pub device: c_int,
+    /// Its name in PyTorch's snapshots.
+    pub action: *const c_char,
+    pub address: u64,
+    pub size: u64,
+    pub stream: u64,
+    pub time_us: u64,
+    pub context: *mut c_void,
+    pub tag: *const c_char,
+}
+
+/// Receives a snapshot. Each segment is followed by its blocks. Nothing it is given outlives the call.
+#[repr(C)]
+pub struct cudapool_internal_visitor {
+    pub target: *mut c_void,
+    pub segment: unsafe extern "C" fn(target: *mut c_void, segment: &cudapool_internal_segment),
+    pub block: unsafe extern "C" fn(target: *mut c_void, block: &cudapool_internal_block),
+    /// NULL to leave the history out.
+    pub event: Option<unsafe extern "C" fn(target: *mut c_void, event: &cudapool_internal_event)>,
+}
+
+/// Shows `visitor` the layout and the history of every device, with no lock held.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cudapool_internal_snapshot(visitor: &cudapool_internal_visitor) -> cudapool_status {
+    status(|| {
+        for device in global::devices() {
+            let recording = global::recorder(device)?.recording();
+            visit_layout(visitor, &recording);
+            visit_history(visitor, &recording);
+        }
+        Ok(())
+    })
+}
+
+fn visit_layout(visitor: &cudapool_internal_visitor, recording: &Recording) {
+    for segment in &recording.snapshot.segments {
+        let described = cudapool_internal_segment {
+            device: recording.snapshot.device as c_int,
+            address: segment.address,
+            size: segment.bytes,
+            stream: segment.stream,
+            pool: cudapool_pool_id { high: segment.pool.0, low: segment.pool.1 },
+            is_small: segment.is_small,
+            is_expandable: segment.is_expandable,
+        };
+        // SAFETY: the function came with this target.
+        unsafe { (visitor.segment)(visitor.target, &described) };
+        for block in &segment.blocks {
+            let described = cudapool_internal_block {
+                size: block.bytes,
+                requested_size: block.requested_bytes,
+                is_allocated: block.state == BlockState::Allocated,
+                is_active: block.state != BlockState::Free,
+                context: recording.origins.get(&block.address).map_or(std::ptr::null_mut(), context_data),
+            };
+            // SAFETY: as above.
+            unsafe { (visitor.block)(visitor.target, &described) };
+        }
+    }
+}
+
+fn visit_history(visitor: &cudapool_internal_visitor, recording: &Recording) {
+    let Some(visit) = visitor.event else { return };
+    for entry in &recording.history {
+        let action = c_text(entry.event.action.name());
+        let tag = c_text(entry.origin.tag.as_deref().unwrap_or_default());
+        let described = cudapool_internal_event {
+            device: recording.snapshot.device as c_int,
+            action: action.as_ptr(),
+            address: entry.event.address,
+            size: entry.event.bytes,
+            stream: entry.event.stream,
+            time_us: entry.time_us,
+            context: context_data(&entry.origin),
+            tag: tag.as_ptr(),
+        };
+        // SAFETY: the function came with this target.
+        unsafe { visit(visitor.target, &described) };
+    }
+}
+
+fn context_data(origin: &Origin) -> *mut c_void {
+    let object =
+        origin.context.as_ref().and_then(|context| context.downcast_ref::<cudapool_internal_object>());
+    object.map_or(std::ptr::null_mut(), |object| object.data)
+}

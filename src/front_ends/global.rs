@@ -1,0 +1,161 @@
+//! The process-wide allocators: one for each device, made on first use and never dropped, so that a free
+//! still works while the process exits.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+
+use once_cell::sync::OnceCell;
+
+use crate::allocators::config::Config;
+use crate::allocators::error::{Error, Result};
+use crate::allocators::interface::Allocator;
+use crate::allocators::pass_through::PassThrough;
+use crate::allocators::pool::Pool;
+use crate::device::DeviceError;
+use crate::front_ends::diagnostics;
+pub use crate::front_ends::diagnostics::recorder;
+
+/// One bit of [`CREATED`] for each.
+pub(crate) const DEVICES_MAX: usize = u64::BITS as usize;
+
+static ALLOCATORS: [OnceCell<&dyn Allocator>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
+/// Bit `i` is set before the allocator of device `i` hands out its first block.
+static CREATED: AtomicU64 = AtomicU64::new(0);
+/// 0, or the [`Shutdown`] after which no allocator may be entered.
+static SHUTDOWN: AtomicU8 = AtomicU8::new(0);
+
+/// Why the allocators are out of service for good.
+#[derive(Clone, Copy)]
+pub(crate) enum Shutdown {
+    /// This is a forked child: a lock may be held by a thread that it lacks, and CUDA does not survive a fork.
+    Forked = 1,
+    /// A call panicked, perhaps with its books half updated. Going on could hand out live memory.
+    Panicked,
+}
+
+/// The process-wide allocator of a device, shared with the C interface and with PyTorch.
+///
+/// The first call reads the settings from the environment; see [`Config::from_env`].
+///
+/// # Errors
+/// If the settings are invalid, if there is no such device or no driver, and in a child that was forked after
+/// the first call.
+#[inline]
+pub fn global(device: usize) -> Result<&'static dyn Allocator> {
+    match ALLOCATORS.get(device).and_then(OnceCell::get) {
+        Some(allocator) if in_service() => Ok(*allocator),
+        _ => create_once(device),
+    }
+}
+
+#[cold]
+fn create_once(device: usize) -> Result<&'static dyn Allocator> {
+    check_in_service()?;
+    let slot = ALLOCATORS.get(device).ok_or_else(|| {
+        Error::InvalidArgument(format!("device {} is not between 0 and {}", device as isize, DEVICES_MAX - 1))
+    })?;
+    watch_for_forks();
+    let allocator = slot.get_or_try_init(|| {
+        diagnostics::install(device, create(device)?, config()?)
+            .inspect(|_| _ = CREATED.fetch_or(1 << device, Ordering::Release))
+    })?;
+    Ok(*allocator)
+}
+
+fn create(device: usize) -> Result<Box<dyn Allocator>> {
+    let config = config()?.clone();
+    Ok(if config.no_caching() {
+        Box::new(PassThrough::cuda(device, config)?)
+    } else {
+        Box::new(Pool::cuda(device, config)?)
+    })
+}
+
+/// The settings of all devices. They are read as late as possible, since scripts set variables after imports.
+pub(crate) fn config() -> Result<&'static Config> {
+    static CONFIG: OnceCell<Config> = OnceCell::new();
+    CONFIG.get_or_try_init(Config::from_env)
+}
+
+/// The allocator of a device, if it was used. Unlike [`global`], this never creates a CUDA context.
+pub(crate) fn existing(device: usize) -> Result<Option<&'static dyn Allocator>> {
+    check_in_service()?;
+    Ok(ALLOCATORS.get(device).and_then(OnceCell::get).copied())
+}
+
+/// The devices that were used, in order.
+pub(crate) fn devices() -> impl Iterator<Item = usize> {
+    let mut left = CREATED.load(Ordering::Acquire);
+    std::iter::from_fn(move || {
+        let device = (left != 0).then(|| left.trailing_zeros() as usize)?;
+        left &= left - 1;
+        Some(device)
+    })
+}
+
+/// Calls `action` on the allocator of every device that was used, even after a failure, and returns the
+/// first failure.
+pub(crate) fn for_each(action: impl Fn(&dyn Allocator) -> Result<()>) -> Result<()> {
+    devices().map(|device| action(global(device)?)).fold(Ok(()), Result::and)
+}
+
+/// The device and the allocator that a live block belongs to, for callers that have only its address. With one
+/// device in use that is a guess, which the allocator's own answer to the address must confirm.
+#[inline]
+pub(crate) fn owner(address: u64) -> Result<(usize, &'static dyn Allocator)> {
+    let created = CREATED.load(Ordering::Acquire);
+    let device =
+        if created.is_power_of_two() { created.trailing_zeros() as usize } else { search_owner(address)? };
+    Ok((device, global(device)?))
+}
+
+// Trying a free on each device would not do: a busy pool queues it without looking at the address.
+fn search_owner(address: u64) -> Result<usize> {
+    thread_local! {
+        static LAST_OWNER: Cell<usize> = const { Cell::new(0) };
+    }
+    // A thread mostly works on one device. Asking that one first keeps it off the other devices' locks.
+    let last = LAST_OWNER.get();
+    for device in devices().filter(|&d| d >= last).chain(devices().filter(|&d| d < last)) {
+        if global(device)?.block_bytes(address).is_some() {
+            LAST_OWNER.set(device);
+            return Ok(device);
+        }
+    }
+    Err(Error::UnknownAddress(address))
+}
+
+/// Makes every later call fail without entering an allocator.
+pub(crate) fn shut_down(reason: Shutdown) {
+    SHUTDOWN.store(reason as u8, Ordering::Relaxed);
+}
+
+#[inline]
+fn in_service() -> bool {
+    SHUTDOWN.load(Ordering::Relaxed) == 0
+}
+
+/// Fails once the allocators have been [shut down](shut_down).
+pub(crate) fn check_in_service() -> Result<()> {
+    let cause = match SHUTDOWN.load(Ordering::Relaxed) {
+        0 => return Ok(()),
+        reason if reason == Shutdown::Forked as u8 => {
+            "this process was forked after its parent used CUDA; start it with exec or spawn instead"
+        }
+        _ => "cudapool stopped after an internal error",
+    };
+    Err(DeviceError::Unavailable(cause.into()).into())
+}
+
+// Not a `Once`: a child that is forked while another thread is inside one would wait for ever.
+fn watch_for_forks() {
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    extern "C" fn in_child() {
+        shut_down(Shutdown::Forked);
+    }
+    if !WATCHING.load(Ordering::Acquire) {
+        // SAFETY: the handler only stores to an atomic, which is allowed after a fork, and may run twice.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        WATCHING.store(true, Ordering::Release);
+    }
+}

@@ -1,0 +1,80 @@
+//! Which contexts the interposer serves: the primary ones, where the pools live.
+
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::CUcontext;
+use once_cell::sync::OnceCell;
+
+use crate::device::{CudaDevice, Device, DeviceResult, Stream, driver, raw_stream};
+use crate::front_ends::global::{self, DEVICES_MAX};
+
+static PRIMARY: [OnceCell<Primary>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
+
+/// A device's primary context. It is retained for good, so its handle never comes to mean another.
+pub struct Primary {
+    pub device: CudaDevice,
+    handle: usize,
+    /// The program queues nothing here. Memory from `cuMemAlloc` belongs to it.
+    idle_stream: OnceCell<Stream>,
+}
+
+impl Primary {
+    pub fn ordinal(&self) -> usize {
+        self.device.ordinal()
+    }
+
+    pub fn idle_stream(&self) -> DeviceResult<Stream> {
+        self.idle_stream.get_or_try_init(|| self.device.create_stream()).copied()
+    }
+}
+
+/// `None` wherever the call is the driver's business, errors included: it will find them again.
+pub fn of_stream(stream: Stream) -> Option<&'static Primary> {
+    // Nothing is served in a forked child.
+    global::existing(0).ok()?;
+    let (raw, mut context) = (raw_stream("cuStreamGetCtx", stream).ok()?, null_mut());
+    match stream {
+        Stream::LEGACY | Stream::PER_THREAD => driver!(cuCtxGetCurrent(&mut context)).ok()?,
+        _ => driver!(cuStreamGetCtx(raw, &mut context)).ok()?,
+    }
+    of_context(context)
+}
+
+pub fn current() -> Option<&'static Primary> {
+    of_stream(Stream::LEGACY)
+}
+
+pub fn of_context(context: CUcontext) -> Option<&'static Primary> {
+    let is_it = |primary: &&Primary| primary.handle == context as usize;
+    PRIMARY
+        .iter()
+        .filter_map(OnceCell::get)
+        .find(is_it)
+        .or_else(|| primary_beside(context).ok()?.filter(is_it))
+}
+
+/// The primary context of the device that `context` is on, if the program has made it.
+#[cold]
+fn primary_beside(context: CUcontext) -> DeviceResult<Option<&'static Primary>> {
+    let (mut device, mut flags, mut is_active, mut popped) = (0, 0, 0, null_mut());
+    driver!(cuCtxPushCurrent_v2(context))?;
+    driver!(cuCtxGetDevice(&mut device)).and(driver!(cuCtxPopCurrent_v2(&mut popped)))?;
+    driver!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active))?;
+    // The driver's device handles are the ordinals.
+    let ordinal = device as usize;
+    (is_active != 0 && ordinal < DEVICES_MAX).then(|| of_device(ordinal)).transpose()
+}
+
+pub fn of_device(ordinal: usize) -> DeviceResult<&'static Primary> {
+    PRIMARY[ordinal].get_or_try_init(|| {
+        let (device, mut handle) = (CudaDevice::open(ordinal)?, null_mut());
+        device.in_context(|| driver!(cuCtxGetCurrent(&mut handle)))?;
+        Ok(Primary { device, handle: handle as usize, idle_stream: OnceCell::new() })
+    })
+}
+
+/// Waits for a stream of any context.
+pub fn synchronize(stream: Stream) -> DeviceResult<()> {
+    let stream = raw_stream("cuStreamSynchronize", stream)?;
+    driver!(cuStreamSynchronize(stream))
+}

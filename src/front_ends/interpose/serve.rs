@@ -1,0 +1,101 @@
+//! Each intercepted call's guarantees, in the pool's terms. `Ok(None)` leaves the call to the driver.
+
+use cudarc::driver::sys::CUcontext;
+
+use super::contexts::{self, Primary};
+use crate::allocators::error::{Error, Result};
+use crate::allocators::interface::{Allocation, Allocator};
+use crate::device::{Device, Stream};
+use crate::front_ends::global::{self, global};
+
+/// `cuMemAlloc`: any stream may use the memory at once, so all earlier work on it must have finished.
+pub fn allocate(bytes: u64) -> Result<Option<u64>> {
+    let Some(primary) = contexts::current() else { return Ok(None) };
+    let (allocator, stream) = (global(primary.ordinal())?, primary.idle_stream()?);
+    let allocation = allocator.allocate(bytes, stream)?;
+    match primary.device.synchronize_stream(stream) {
+        Ok(()) => Ok(Some(allocation.address())),
+        Err(error) => allocator.free(allocation).and(Err(error.into())),
+    }
+}
+
+/// `cuMemFree`: programs rely on its wait for the whole device.
+pub fn free(address: u64) -> Result<Option<()>> {
+    let Some((device, allocator)) = owner(address)? else { return Ok(None) };
+    contexts::of_device(device)?.device.synchronize()?;
+    allocator.free(Allocation(address)).map(Some)
+}
+
+/// `cuMemAllocAsync`. In a capture the driver makes it a node of the graph, which then owns the memory.
+pub fn allocate_on(bytes: u64, stream: Stream) -> Result<Option<u64>> {
+    match contexts::of_stream(stream) {
+        Some(primary) if !is_capturing(primary, stream)? => {
+            Ok(Some(global(primary.ordinal())?.allocate(bytes, stream)?.address()))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// `cuMemFreeAsync`, on any stream of any device.
+pub fn free_on(address: u64, stream: Stream) -> Result<Option<()>> {
+    let primary = contexts::of_stream(stream);
+    let is_capturing = primary.map_or(Ok(false), |primary| is_capturing(primary, stream))?;
+    if let Some(primary) = primary.filter(|_| !is_capturing)
+        && let Some(allocator) = global::existing(primary.ordinal())?
+    {
+        // Recording vouches for the stream, whose handle may be that of the block's own, destroyed one.
+        match allocator
+            .record_stream(address, stream)
+            .and_then(|()| allocator.free_on(Allocation(address), stream))
+        {
+            Err(Error::UnknownAddress(_)) => {}
+            freed => return freed.map(Some),
+        }
+    }
+    let Some((_, allocator)) = owner(address)? else { return Ok(None) };
+    if is_capturing {
+        // The driver's rule too: a replay would free the memory again.
+        let cause =
+            format!("{address:#x} was allocated outside the graph capture, so it cannot be freed in it");
+        return Err(Error::InvalidArgument(cause));
+    }
+    // The owner cannot record an event on a stream of another context, so the host waits for it.
+    contexts::synchronize(stream)?;
+    allocator.free(Allocation(address)).map(Some)
+}
+
+/// Before `cuStreamDestroy`.
+pub fn retire(stream: Stream) -> Result<()> {
+    let is_destroyable = stream != Stream::LEGACY && stream != Stream::PER_THREAD;
+    if is_destroyable
+        && global::devices().next().is_some()
+        && let Some(primary) = contexts::of_stream(stream)
+        && let Some(allocator) = global::existing(primary.ordinal())?
+    {
+        allocator.retire_stream(stream)?;
+    }
+    Ok(())
+}
+
+/// After `cuCtxEnablePeerAccess`, which does not cover pages.
+pub fn open_to_current_device(owner: CUcontext) -> Result<Option<()>> {
+    let (Some(owner), Some(user)) = (contexts::of_context(owner), contexts::current()) else {
+        return Ok(None);
+    };
+    global(owner.ordinal())?.enable_peer_access(user.ordinal()).map(Some)
+}
+
+fn is_capturing(primary: &Primary, stream: Stream) -> Result<bool> {
+    Ok(primary.device.capture_id(stream)?.is_some())
+}
+
+/// The pool whose memory holds `address`, live or not. Passed on, a second free could take a whole segment.
+fn owner(address: u64) -> Result<Option<(usize, &'static dyn Allocator)>> {
+    for device in global::devices() {
+        let allocator = global(device)?;
+        if allocator.segment_of(address).is_some() {
+            return Ok(Some((device, allocator)));
+        }
+    }
+    Ok(None)
+}

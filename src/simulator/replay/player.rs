@@ -1,0 +1,181 @@
+//! Turning events into calls of an allocator.
+
+use super::{Failure, Outcome, Setup, Start, Step, Watcher};
+use crate::allocators::error::{Error, Result};
+use crate::allocators::interface::{Allocation, Allocator, PoolScope};
+use crate::device::{SimDevice, Stream};
+use crate::simulator::trace::{Action, BufferId, DeviceTrace, NO_BUFFER, PoolIndex, StreamIndex};
+
+pub struct Player<'a, 'w, A> {
+    allocator: &'a A,
+    device: &'a SimDevice,
+    history: &'a DeviceTrace,
+    watch: Watcher<'w>,
+    pub streams: Vec<Stream>,
+    /// Where each buffer was put.
+    pub addresses: Vec<u64>,
+    /// The index of the failed request that is made again.
+    pub retried: Option<usize>,
+    uses_pools: bool,
+    empties_cache: bool,
+    moment: usize,
+    operations: u64,
+    live_bytes: u64,
+}
+
+impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
+    pub fn new(
+        allocator: &'a A,
+        device: &'a SimDevice,
+        history: &'a DeviceTrace,
+        setup: &Setup,
+        watch: Watcher<'w>,
+    ) -> Self {
+        let side_streams = history.stream_handles.iter().skip(1).map(|_| device.create_stream());
+        Self {
+            allocator,
+            device,
+            history,
+            watch,
+            streams: std::iter::once(Stream::LEGACY).chain(side_streams).collect(),
+            addresses: vec![0; history.buffers.len()],
+            retried: setup
+                .retries_failure
+                .then(|| history.failures().next_back())
+                .flatten()
+                .map(|last| last.0),
+            uses_pools: setup.start != Start::Cold,
+            // A snapshot's calls are only inferred, but those that a CSV spells out are part of the program.
+            empties_cache: setup.start != Start::Cold || !history.has_layout(),
+            moment: 0,
+            operations: 0,
+            live_bytes: 0,
+        }
+    }
+
+    /// Replays everything from an empty cache.
+    pub fn play(mut self) -> Result<Outcome> {
+        let history = self.history;
+        let ending = (history.older_buffers.iter().try_for_each(|&buffer| self.allocate_buffer(buffer)))
+            .and_then(|()| (0..history.events.len()).try_for_each(|index| self.step(index)));
+        self.finish(ending)
+    }
+
+    #[inline]
+    pub fn step(&mut self, index: usize) -> Result<()> {
+        let event = &self.history.events[index];
+        self.moment = index + 1;
+        match event.action {
+            Action::Alloc => self.allocate_buffer(event.buffer),
+            Action::FreeCompleted => {
+                let stream = self.history.buffers[event.buffer as usize].stream;
+                self.free(event.buffer, self.addresses[event.buffer as usize], event.bytes, stream)
+            }
+            Action::RecordStream => {
+                let stream = self.streams[usize::from(event.stream)];
+                self.operations += 1;
+                self.allocator.record_stream(self.addresses[event.buffer as usize], stream)?;
+                self.device.submit(stream);
+                Ok(())
+            }
+            Action::EmptyCache if self.empties_cache => {
+                self.operations += 1;
+                self.allocator.empty_cache()
+            }
+            Action::OutOfMemory if self.retried == Some(index) => {
+                let address = self.allocate(event.bytes, event.stream, 0)?;
+                self.note_allocation(NO_BUFFER, address, event.bytes, event.stream);
+                self.free(NO_BUFFER, address, event.bytes, event.stream)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn allocate_buffer(&mut self, id: BufferId) -> Result<()> {
+        let buffer = &self.history.buffers[id as usize];
+        let address = self.allocate(buffer.bytes, buffer.stream, buffer.pool)?;
+        self.place(id, address);
+        Ok(())
+    }
+
+    /// Takes note of a buffer that the allocator has handed out.
+    #[inline]
+    pub fn place(&mut self, id: BufferId, address: u64) {
+        let buffer = &self.history.buffers[id as usize];
+        self.addresses[id as usize] = address;
+        self.note_allocation(id, address, buffer.bytes, buffer.stream);
+    }
+
+    #[inline]
+    fn allocate(&self, bytes: u64, stream: StreamIndex, pool: PoolIndex) -> Result<u64> {
+        let allocate =
+            || self.allocator.allocate(bytes, self.streams[usize::from(stream)]).map(|a| a.address());
+        if pool == 0 || !self.uses_pools {
+            return allocate();
+        }
+        let pool = self.history.pools[usize::from(pool)];
+        let allocate_in_pool = || {
+            self.allocator.begin_pool(pool, PoolScope::CurrentThread)?;
+            let address = allocate();
+            self.allocator.end_pool(pool).and(address)
+        };
+        // The cache cannot be emptied inside a pool's scope, so `torch.cuda.graph` empties it on the way in.
+        match allocate_in_pool() {
+            Err(Error::OutOfMemory(_)) => self.allocator.empty_cache().and_then(|()| allocate_in_pool()),
+            address => address,
+        }
+    }
+
+    /// The program queues work on a buffer when it gets it, and again before it frees it.
+    #[inline]
+    fn note_allocation(&mut self, buffer: BufferId, address: u64, bytes: u64, stream: StreamIndex) {
+        self.device.submit(self.streams[usize::from(stream)]);
+        self.live_bytes += bytes;
+        self.count(buffer, address, bytes, true);
+    }
+
+    #[inline]
+    fn free(&mut self, buffer: BufferId, address: u64, bytes: u64, stream: StreamIndex) -> Result<()> {
+        self.device.submit(self.streams[usize::from(stream)]);
+        self.allocator.free(Allocation(address))?;
+        self.live_bytes -= bytes;
+        self.count(buffer, address, bytes, false);
+        Ok(())
+    }
+
+    #[inline]
+    fn count(&mut self, buffer: BufferId, address: u64, bytes: u64, is_allocation: bool) {
+        self.operations += 1;
+        if let Some(watch) = &mut self.watch {
+            let (moment, live_bytes, held_bytes) =
+                (self.moment, self.live_bytes, self.device.counters().held_bytes);
+            let allocator = self.allocator;
+            watch(Step { moment, buffer, address, bytes, is_allocation, live_bytes, held_bytes, allocator });
+        }
+    }
+
+    /// Running out of memory is an outcome; any other error is the caller's.
+    pub fn finish(self, ending: Result<()>) -> Result<Outcome> {
+        let failure = match ending {
+            Ok(()) => None,
+            Err(Error::OutOfMemory(figures)) => Some(Failure {
+                operation: self.operations,
+                event: self.moment.checked_sub(1),
+                figures: *figures,
+            }),
+            Err(error) => return Err(error),
+        };
+        let wanted_bytes = self.retried.map_or(0, |index| {
+            self.history.live_at(index).map(|buffer| buffer.bytes).sum::<u64>()
+                + self.history.events[index].bytes
+        });
+        Ok(Outcome {
+            failure,
+            peak_live_bytes: self.history.peak_live_bytes.max(wanted_bytes),
+            counters: self.device.counters(),
+            allocator_peak_reserved_bytes: self.allocator.stats().reserved_bytes.all.peak,
+            agreement: None,
+        })
+    }
+}

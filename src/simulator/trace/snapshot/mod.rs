@@ -1,0 +1,173 @@
+//! PyTorch's memory snapshots, in every layout since 1.13.
+
+mod frames;
+mod linker;
+mod record;
+mod settings;
+
+use std::collections::{BTreeMap, HashSet};
+
+use frames::StackReader;
+use linker::Linker;
+use record::{Key, Record, Records};
+
+use super::error::{ReadErrorKind, ReadResult};
+use super::pickle::{Document, Kind, Value};
+use super::{Action, DeviceTrace, Event, Segment, Trace, releases};
+use crate::support::units::MIB;
+
+const DEVICES_MAX: u64 = 1024;
+
+pub fn convert(document: &Document) -> ReadResult<Trace> {
+    let records = Records::new(document);
+    let top =
+        records.get(document.root).ok().filter(|top| top.has(Key::Segments) || top.has(Key::DeviceTraces));
+    let is_segment = |&value: &Value| records.get(value).is_ok_and(|record| record.has(Key::TotalSize));
+    let (segments, histories) = match (&top, document.list(document.root)) {
+        (Some(top), _) => (top.list(Key::Segments)?, top.list(Key::DeviceTraces)?),
+        (None, Some(list)) if list.first().is_none_or(is_segment) => (list, &[][..]),
+        _ => return Err(not_a_snapshot(document.root)),
+    };
+
+    let stacks = StackReader::new(&records);
+    let mut reader =
+        Reader { records: &records, stacks, devices: BTreeMap::new(), lists_read: HashSet::new() };
+    for (ordinal, &history) in histories.iter().enumerate() {
+        reader.read_history(ordinal as u64, history)?;
+    }
+    for (index, &segment) in segments.iter().enumerate() {
+        reader.read_segment(segment).map_err(|error| error.at(format_args!("segments[{index}]")))?;
+    }
+
+    let mut devices: Vec<DeviceTrace> =
+        reader.devices.into_values().map(Linker::finish).collect::<ReadResult<_>>()?;
+    let writer = top.as_ref().and_then(|top| top.text(Key::Allocator));
+    let is_from_cudapool = writer.is_some_and(|writer| writer.starts_with("cudapool"));
+    let settings = top.and_then(|top| records.get(top.value(Key::AllocatorSettings)).ok());
+    let settings =
+        settings::in_force(document, settings.as_ref(), if is_from_cudapool { &[] } else { &devices });
+    for device in &mut devices {
+        releases::mark_empty_cache_calls(device, settings.contains("garbage_collection_threshold"));
+    }
+    Ok(Trace { devices, settings, is_from_cudapool, stacks: reader.stacks.stacks })
+}
+
+fn not_a_snapshot(root: Value) -> ReadErrorKind {
+    let found = match root.kind() {
+        Kind::Dict => "a dict with neither `segments` nor `device_traces`",
+        Kind::List => "a list of something other than segments",
+        _ => "a single value",
+    };
+    ReadErrorKind::NotATrace(format!("the pickle holds {found}, so it is no PyTorch memory snapshot"))
+}
+
+struct Reader<'a> {
+    records: &'a Records<'a>,
+    stacks: StackReader<'a>,
+    devices: BTreeMap<u64, Linker>,
+    lists_read: HashSet<Value>,
+}
+
+impl<'a> Reader<'a> {
+    /// A list of events or blocks. Using one twice would let a small file describe a vast trace.
+    fn unshared_list(&mut self, value: Value) -> ReadResult<&'a [Value]> {
+        match self.records.document.list(value) {
+            Some(items) if items.is_empty() || self.lists_read.insert(value) => Ok(items),
+            Some(_) => Err(ReadErrorKind::Malformed("the same list is used twice".to_owned())),
+            None => Err(ReadErrorKind::Malformed("a list is missing".to_owned())),
+        }
+    }
+
+    fn read_history(&mut self, ordinal: u64, history: Value) -> ReadResult<()> {
+        let entries =
+            self.unshared_list(history).map_err(|e| e.at(format_args!("device_traces[{ordinal}]")))?;
+        if entries.is_empty() {
+            return Ok(());
+        }
+        let linker = linker_of(&mut self.devices, ordinal)?;
+        linker.device.trace.events.reserve(entries.len());
+        for (index, &entry) in entries.iter().enumerate() {
+            (self.records.get(entry).and_then(|entry| read_entry(&entry, linker, &mut self.stacks)))
+                .map_err(|error| error.at(format_args!("device_traces[{ordinal}][{index}]")))?;
+        }
+        Ok(())
+    }
+
+    fn read_segment(&mut self, value: Value) -> ReadResult<()> {
+        let record = self.records.get(value)?;
+        let blocks = self.unshared_list(record.value(Key::Blocks)).map_err(|error| error.at("`blocks`"))?;
+        let linker = linker_of(&mut self.devices, record.number(Key::Device).unwrap_or(0))?;
+        let bytes = record.size(Key::TotalSize)?;
+        let segment = Segment {
+            address: record.address(Key::Address)?,
+            bytes,
+            stream: linker.device.stream(record.number(Key::Stream).unwrap_or(0))?,
+            pool: linker.device.pool(record.pool(Key::SegmentPoolId))?,
+            is_small: record.text(Key::SegmentType).map_or(bytes <= 2 * MIB, |kind| kind == "small"),
+            is_expandable: record.number(Key::IsExpandable) == Some(1),
+        };
+        linker.device.trace.final_segments.extend((bytes > 0).then_some(segment));
+
+        // Old layouts give no block addresses, and no layout leaves gaps.
+        let mut address = segment.address;
+        for &block in blocks {
+            let block = self.records.get(block)?;
+            let block_bytes = block.size(Key::Size)?;
+            if block_bytes > segment.end() - address {
+                return Err(ReadErrorKind::Malformed("its blocks overflow its `total_size`".to_owned()));
+            }
+            if block.text(Key::State).ok_or_else(|| block.fault(Key::State, "is not text"))? != "inactive" {
+                let history =
+                    block.list(Key::History)?.first().map(|&entry| self.records.get(entry)).transpose()?;
+                let bytes = match &history {
+                    _ if block.has(Key::RequestedSize) => block.size(Key::RequestedSize)?,
+                    Some(history) if history.has(Key::RealSize) => history.size(Key::RealSize)?,
+                    _ => block_bytes,
+                };
+                let stack = self.stacks.stack(history.as_ref().unwrap_or(&block).list(Key::Frames)?)?;
+                let like =
+                    Event { address, bytes, stack, stream: segment.stream, ..Event::new(Action::Alloc) };
+                linker.add_final_block(&like, block_bytes)?;
+            }
+            address += block_bytes;
+        }
+        Ok(())
+    }
+}
+
+fn linker_of(devices: &mut BTreeMap<u64, Linker>, ordinal: u64) -> ReadResult<&mut Linker> {
+    if ordinal >= DEVICES_MAX {
+        return Err(ReadErrorKind::TooLarge(format!(
+            "device {ordinal} is past the limit of {DEVICES_MAX} devices"
+        )));
+    }
+    Ok(devices.entry(ordinal).or_insert_with(|| Linker::new(ordinal as usize)))
+}
+
+fn read_entry<'a>(entry: &Record<'a>, linker: &mut Linker, stacks: &mut StackReader<'a>) -> ReadResult<()> {
+    let action = match entry.text(Key::Action).ok_or_else(|| entry.fault(Key::Action, "is not text"))? {
+        "alloc" => Action::Alloc,
+        "free_requested" => Action::FreeRequested,
+        "free_completed" | "free" => Action::FreeCompleted,
+        "segment_alloc" => Action::SegmentAlloc,
+        "segment_free" => Action::SegmentFree,
+        "segment_map" => Action::SegmentMap,
+        "segment_unmap" => Action::SegmentUnmap,
+        "oom" => Action::OutOfMemory,
+        _ => return Ok(()),
+    };
+    let event = Event {
+        address: match action {
+            Action::OutOfMemory if entry.has(Key::DeviceFree) => entry.size(Key::DeviceFree)?,
+            Action::OutOfMemory => 0,
+            _ => entry.address(Key::Addr)?,
+        },
+        bytes: entry.size(Key::Size)?,
+        stream: linker.device.stream(entry.number(Key::Stream).unwrap_or(0))?,
+        stack: stacks.stack(entry.list(Key::Frames)?)?,
+        time_us: entry.number(Key::TimeUs).unwrap_or(0),
+        ..Event::new(action)
+    };
+    let pool = linker.device.pool(entry.pool(Key::PoolId))?;
+    linker.add_event(event, pool)
+}

@@ -1,0 +1,4 @@
+//! Plumbing that every layer may use.
+
+pub mod sync;
+pub mod units;

@@ -1,0 +1,105 @@
+//! Recordings in the format of PyTorch's `_dump_snapshot`.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::path::Path;
+use std::process;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::pickle::{self, Value};
+use super::{Entry, Recording};
+use crate::allocators::interface::{BlockSnapshot, BlockState, MemoryAction, SegmentSnapshot};
+
+/// Writes the recordings of several devices as one snapshot. The file appears whole or not at all.
+pub fn write_recordings(recordings: &[Recording], path: &Path) -> io::Result<()> {
+    static WRITES: AtomicU64 = AtomicU64::new(0);
+    let unique = WRITES.fetch_add(1, Ordering::Relaxed);
+    let partial = path.with_file_name(format!(".cudapool-{}-{unique}.partial", process::id()));
+    let written = File::create_new(&partial).and_then(|file| {
+        let mut out = BufWriter::new(file);
+        pickle::write(&mut out, snapshot(recordings))?;
+        out.into_inner()?.sync_all()?;
+        fs::rename(&partial, path)
+    });
+    written.map_err(|error| {
+        // The first error is the one to report.
+        let _ = fs::remove_file(&partial);
+        io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
+    })
+}
+
+fn snapshot(recordings: &[Recording]) -> Value<'_> {
+    let segments = recordings
+        .iter()
+        .flat_map(|recording| recording.snapshot.segments.iter().map(move |each| segment(recording, each)));
+    let devices = recordings.iter().map(|recording| recording.snapshot.device + 1).max().unwrap_or(0);
+    let traces = (0..devices).map(move |device| {
+        let of_device = recordings.iter().filter(move |recording| recording.snapshot.device == device);
+        Value::list(of_device.flat_map(|recording| &recording.history).map(entry))
+    });
+    Value::Dict(vec![
+        ("segments", Value::list(segments)),
+        ("device_traces", Value::list(traces)),
+        ("allocator", Value::Text(concat!("cudapool ", env!("CARGO_PKG_VERSION")))),
+    ])
+}
+
+fn segment<'a>(recording: &'a Recording, segment: &'a SegmentSnapshot) -> Value<'a> {
+    let active = || segment.blocks.iter().filter(|block| block.state != BlockState::Free);
+    let allocated = active().filter(|block| block.state == BlockState::Allocated);
+    Value::Dict(vec![
+        ("device", Value::Int(recording.snapshot.device as u64)),
+        ("address", Value::Int(segment.address)),
+        ("total_size", Value::Int(segment.bytes)),
+        ("allocated_size", Value::Int(allocated.map(|block| block.bytes).sum())),
+        ("active_size", Value::Int(active().map(|block| block.bytes).sum())),
+        ("requested_size", Value::Int(active().map(|block| block.requested_bytes).sum())),
+        ("stream", Value::Int(segment.stream)),
+        ("segment_type", Value::Text(if segment.is_small { "small" } else { "large" })),
+        ("segment_pool_id", Value::Pair(segment.pool.0, segment.pool.1)),
+        ("is_expandable", Value::Bool(segment.is_expandable)),
+        ("frames", Value::Shared(None, frames)),
+        ("blocks", Value::list(segment.blocks.iter().map(|each| block(recording, each)))),
+    ])
+}
+
+fn block<'a>(recording: &'a Recording, block: &BlockSnapshot) -> Value<'a> {
+    let state = match block.state {
+        BlockState::Allocated => "active_allocated",
+        BlockState::PendingFree => "active_pending_free",
+        BlockState::Free => "inactive",
+    };
+    let tag = recording.origins.get(&block.address).and_then(|origin| origin.tag.as_deref());
+    Value::Dict(vec![
+        ("address", Value::Int(block.address)),
+        ("size", Value::Int(block.bytes)),
+        ("requested_size", Value::Int(block.requested_bytes)),
+        ("state", Value::Text(state)),
+        ("frames", Value::Shared(tag, frames)),
+    ])
+}
+
+fn entry(entry: &Entry) -> Value<'_> {
+    let address_key = if entry.event.action == MemoryAction::OutOfMemory { "device_free" } else { "addr" };
+    let tag = entry.origin.tag.as_deref();
+    Value::Dict(vec![
+        ("action", Value::Text(entry.event.action.name())),
+        (address_key, Value::Int(entry.event.address)),
+        ("size", Value::Int(entry.event.bytes)),
+        ("stream", Value::Int(entry.event.stream)),
+        ("time_us", Value::Int(entry.time_us)),
+        ("user_metadata", Value::Text(tag.unwrap_or_default())),
+        ("frames", Value::Shared(tag, frames)),
+    ])
+}
+
+/// A tag stands in for a stack, since that is what the viewers show and group by.
+fn frames(tag: Option<&str>) -> Value<'_> {
+    Value::list(tag.into_iter().map(|tag| {
+        Value::Dict(vec![
+            ("name", Value::Text(tag)),
+            ("filename", Value::Text("<tag>")),
+            ("line", Value::Int(0)),
+        ])
+    }))
+}
