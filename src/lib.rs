@@ -106,6 +106,7 @@ pub use tools::record::{LeakGroup, LeakReport, Recorder, Scope, ScopeReport, Tag
 #[doc(hidden)]
 pub mod internal {
     pub use crate::allocators::config::{OptionSpec, Setting, Settings};
+    pub use crate::allocators::interface::{MappedPage, PoolRules};
     pub use crate::device::kernels::{HostMemory, Kernel, Kernels, run_on_host};
     pub use crate::device::{
         Call, CallCosts, Device, DeviceResult, EventHandle, MemoryInfo, PageHandle, Resources, SimOptions,

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, OutOfMemory, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, BlockSnapshot, BlockState, MemoryAction, MemoryEvent, Observer, REQUEST_BYTES_MAX,
-    SMALL_BYTES_MAX, SegmentSnapshot, Snapshot, Stats,
+    Allocation, Allocator, BlockSnapshot, BlockState, MemoryAction, MemoryEvent, Observer, Observers, PoolId,
+    REQUEST_BYTES_MAX, SMALL_BYTES_MAX, SegmentSnapshot, Snapshot, Stats,
 };
 use crate::device::{CudaDevice, Device, DeviceError, SimDevice, Stream};
 use crate::support::sync::{Mutex, SegQueue};
@@ -41,7 +41,7 @@ struct State {
     /// Handles that may be dead by now, and so are only touched by a call that names them.
     checked_streams: BTreeSet<Stream>,
     stats: Stats,
-    observer: Option<Arc<dyn Observer>>,
+    observers: Observers,
 }
 
 impl PassThrough {
@@ -131,7 +131,7 @@ impl PassThrough {
 impl Allocator for PassThrough {
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
         if bytes == 0 {
-            return Ok(Allocation(0));
+            return Ok(Allocation::at(0));
         }
         if self.device.capture_id(stream)?.is_some() {
             return Err(Error::Unsupported("graph capture, because caching is turned off"));
@@ -143,7 +143,7 @@ impl Allocator for PassThrough {
         match if fits { self.device.allocate(bytes) } else { Err(DeviceError::OutOfMemory) } {
             Ok(address) => {
                 state.note_allocated(address, Block { bytes, stream, is_freed: false });
-                Ok(Allocation(address))
+                Ok(Allocation::at(address))
             }
             Err(DeviceError::OutOfMemory) => Err(self.out_of_memory(&mut state, bytes, stream)),
             Err(error) => Err(error.into()),
@@ -223,8 +223,18 @@ impl Allocator for PassThrough {
         Ok(())
     }
 
+    fn add_observer(&self, observer: Arc<dyn Observer>) -> Result<()> {
+        self.state.lock().observers.add(observer);
+        Ok(())
+    }
+
+    fn remove_observer(&self, observer: &Arc<dyn Observer>) -> Result<()> {
+        let _removed = self.state.lock().observers.remove(observer);
+        Ok(())
+    }
+
     fn set_observer(&self, observer: Option<Arc<dyn Observer>>) -> Result<()> {
-        self.state.lock().observer = observer;
+        let _previous = self.state.lock().observers.set(observer);
         Ok(())
     }
 }
@@ -288,14 +298,13 @@ impl State {
     }
 
     fn announce(&self, action: MemoryAction, address: u64, block: Block) {
-        if let Some(observer) = &self.observer {
-            observer.observe(MemoryEvent {
-                action,
-                address,
-                bytes: block.bytes,
-                stream: block.stream.snapshot_id(),
-            });
-        }
+        self.observers.tell(MemoryEvent {
+            action,
+            address,
+            bytes: block.bytes,
+            stream: block.stream.snapshot_id(),
+            pool: PoolId::GENERAL,
+        });
     }
 }
 

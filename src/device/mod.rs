@@ -5,6 +5,8 @@ pub mod kernels;
 mod sim;
 mod stream;
 
+use std::sync::Arc;
+
 pub(crate) use cuda::{CudaDevice, check, driver, driver_symbol, raw_stream};
 pub use sim::{Call, CallCosts, Resources, SimCounters, SimDevice, SimOptions, Span};
 pub use stream::Stream;
@@ -71,6 +73,10 @@ pub trait Device: Send + Sync {
     fn ordinal(&self) -> usize;
     /// What page sizes and mapped addresses must be multiples of; `None` without virtual memory management.
     fn granularity_bytes(&self) -> Option<u64>;
+    /// Whether the driver has `cuCtxRecordEvent`, which came with CUDA 12.5.
+    fn has_context_events(&self) -> bool;
+    /// Another device of the same driver.
+    fn peer(&self, ordinal: usize) -> DeviceResult<Arc<dyn Device>>;
     /// `cuMemGetInfo`.
     fn memory_info(&self) -> DeviceResult<MemoryInfo>;
 
@@ -100,6 +106,8 @@ pub trait Device: Send + Sync {
     fn destroy_event(&self, event: EventHandle) -> DeviceResult<()>;
     /// `cuEventRecord`.
     fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult<()>;
+    /// `cuCtxRecordEvent`: covers the work of every stream. It spoils any capture that is under way.
+    fn record_context_event(&self, event: EventHandle) -> DeviceResult<()>;
     /// `cuEventQuery`.
     fn event_finished(&self, event: EventHandle) -> DeviceResult<bool>;
     /// `cuStreamWaitEvent`: the stream waits, the host does not.

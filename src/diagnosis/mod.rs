@@ -1,8 +1,10 @@
 //! What can be learned from a trace, a log or a GPU: verdicts, tuning, reports and estimates.
 
 pub(crate) mod estimate;
+#[doc(hidden)]
 pub mod explain;
 pub(crate) mod gpu_check;
+#[doc(hidden)]
 pub mod message;
 pub(crate) mod report;
 pub(crate) mod training;

@@ -12,7 +12,8 @@ use once_cell::sync::OnceCell;
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, Observer, PoolId, PoolMemory, PoolScope, Snapshot, Stats, forward_to_inner,
+    Allocation, Allocator, MappedPage, Observer, PoolId, PoolMemory, PoolRules, PoolScope, Snapshot, Stats,
+    forward_to_inner,
 };
 use crate::device::Stream;
 use crate::device::kernels::Kernels;
@@ -169,5 +170,13 @@ impl Allocator for SnapshotOnFailure {
         fn block_bytes(address: u64) -> Option<u64>;
         fn segment_of(address: u64) -> Option<Range<u64>>;
         fn set_observer(observer: Option<Arc<dyn Observer>>) -> Result<()>;
+        fn add_observer(observer: Arc<dyn Observer>) -> Result<()>;
+        fn remove_observer(observer: &Arc<dyn Observer>) -> Result<()>;
+        fn reconfigure(config: &Config) -> Result<()>;
+        fn owns(address: u64) -> bool;
+        fn record_peer_stream(address: u64, peer: usize, stream: Stream) -> Result<()>;
+        fn change_pool_rules(id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()>;
+        fn empty_pool(id: PoolId) -> Result<()>;
+        fn pages_of(addresses: Range<u64>) -> Vec<MappedPage>;
     }
 }

@@ -48,6 +48,9 @@ pub struct Config {
     pub(crate) max_waste: Option<f64>,
     pub(crate) move_pages: bool,
     pub(crate) cross_stream_waits: bool,
+    pub(crate) share_streams: bool,
+    /// Every capture has a scope open throughout, so an event may cover the whole context. Only a front end sets this.
+    pub(crate) captures_are_announced: bool,
     pub(crate) check_streams: bool,
     pub(crate) max_split_size_bytes: Option<u64>,
     /// `None`: the same as `large_segment_bytes`.
@@ -73,6 +76,8 @@ impl Default for Config {
             max_waste: Some(DEFAULT_MAX_WASTE),
             move_pages: true,
             cross_stream_waits: true,
+            share_streams: true,
+            captures_are_announced: false,
             check_streams: false,
             max_split_size_bytes: None,
             max_non_split_rounding_bytes: None,

@@ -123,6 +123,9 @@ options! {
         max_waste(Option<f64>) => max_waste: OrOff(Share::Closed), None;
         /// `False` forbids all moving of pages, so that no page is ever reached through a second address.
         move_pages(bool) => move_pages: Flag, None;
+        /// `False` is PyTorch's own rule: memory leaves a stream only after a wait for the device. It is for programs
+        /// that use a block on a stream that never allocates and is never recorded. PyTorch programs do not need it.
+        share_streams(bool) => share_streams: Flag, None;
         /// `False` forbids ordering one stream behind another in order to share memory.
         cross_stream_waits(bool) => cross_stream_waits: Flag, None;
         /// `True` is for programs that destroy streams or capture graphs without telling the pool. Every

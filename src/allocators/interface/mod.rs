@@ -1,5 +1,6 @@
 //! The interface that training code and the simulator both call.
 
+mod allocation;
 mod forward;
 mod observer;
 mod private_pool;
@@ -10,37 +11,19 @@ mod stats;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use allocation::Allocation;
+pub(crate) use allocation::Issuer;
 pub(crate) use forward::forward_to_inner;
+pub(crate) use observer::Observers;
 pub use observer::{MemoryAction, MemoryEvent, Observer};
-pub use private_pool::{PoolId, PoolMemory, PoolScope, SegmentSource};
+pub use private_pool::{PoolId, PoolMemory, PoolRules, PoolScope, SegmentSource};
 pub(crate) use sizes::{ALIGNMENT_BYTES, REQUEST_BYTES_MAX, SMALL_BYTES_MAX, rounded_bytes, segment_bytes};
-pub use snapshot::{BlockSnapshot, BlockState, SegmentSnapshot, Snapshot};
+pub use snapshot::{BlockSnapshot, BlockState, MappedPage, SegmentSnapshot, Snapshot};
 pub use stats::{Gauge, SizedGauge, Stats};
 
+use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
 use crate::device::Stream;
-
-/// The right to use, and to free, one block of device memory. Dropping it leaks the block.
-#[derive(Debug, PartialEq, Eq)]
-#[must_use = "dropping an allocation leaks its memory"]
-pub struct Allocation(pub(crate) u64);
-
-impl Allocation {
-    /// The device address: a multiple of 256, and 0 for an empty allocation.
-    #[inline]
-    pub fn address(&self) -> u64 {
-        self.0
-    }
-
-    /// Rebuilds an allocation from its address.
-    ///
-    /// # Safety
-    /// If the address is live, nothing else may own it: freeing the result takes the memory from its user.
-    #[inline]
-    pub unsafe fn from_address(address: u64) -> Self {
-        Self(address)
-    }
-}
 
 /// A stream-ordered allocator for one device. Every method may be called from any thread.
 ///
@@ -172,8 +155,54 @@ pub trait Allocator: Send + Sync {
         ranges.into_iter().find(|range| range.contains(&address))
     }
 
-    /// Sets, or with `None` removes, the one observer of this allocator's events.
+    /// Sets, or with `None` removes, one observer of this allocator's events. Those of
+    /// [`add_observer`](Self::add_observer) stay.
     fn set_observer(&self, _observer: Option<Arc<dyn Observer>>) -> Result<()> {
         Err(Error::Unsupported("observers"))
+    }
+
+    /// Adds an observer beside any others.
+    fn add_observer(&self, _observer: Arc<dyn Observer>) -> Result<()> {
+        Err(Error::Unsupported("observers"))
+    }
+
+    /// Undoes one [`add_observer`](Self::add_observer).
+    fn remove_observer(&self, _observer: &Arc<dyn Observer>) -> Result<()> {
+        Err(Error::Unsupported("observers"))
+    }
+
+    /// Applies other settings to the allocations from now on. What is held stays where it is.
+    fn reconfigure(&self, _config: &Config) -> Result<()> {
+        Err(Error::Unsupported("changing settings while running"))
+    }
+
+    /// Whether `address` lies in this allocator's memory. It never waits for another thread's driver call.
+    #[doc(hidden)]
+    fn owns(&self, address: u64) -> bool {
+        self.block_bytes(address).is_some()
+    }
+
+    /// [`record_stream`](Self::record_stream) for a stream of device `peer`.
+    #[doc(hidden)]
+    fn record_peer_stream(&self, _address: u64, _peer: usize, _stream: Stream) -> Result<()> {
+        Err(Error::Unsupported("streams of another device"))
+    }
+
+    /// Changes the rules of a private pool that has a user.
+    #[doc(hidden)]
+    fn change_pool_rules(&self, _id: PoolId, _change: &dyn Fn(&mut PoolRules)) -> Result<()> {
+        Err(Error::Unsupported("private pools"))
+    }
+
+    /// Gives back the idle memory of one private pool, and of no other. Nothing that a graph may still use goes.
+    #[doc(hidden)]
+    fn empty_pool(&self, _id: PoolId) -> Result<()> {
+        Err(Error::Unsupported("private pools"))
+    }
+
+    /// The pages behind part of a live block, by address; none if it lies in a plain segment.
+    #[doc(hidden)]
+    fn pages_of(&self, _addresses: Range<u64>) -> Vec<MappedPage> {
+        Vec::new()
     }
 }

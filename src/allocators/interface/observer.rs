@@ -1,10 +1,59 @@
 //! Watching an allocator work.
 
+use std::sync::Arc;
+
+use super::private_pool::PoolId;
+
 /// Receives an allocator's events in order.
 pub trait Observer: Send + Sync {
     /// Runs under the allocator's lock, so it must not call the allocator. `Alloc`, `OutOfMemory` and
     /// (unless the free was queued) `FreeRequested` arrive on the thread that made the call.
+    ///
+    /// `SegmentFree` arrives before the memory goes. A panic reaches the allocator's caller, and may leak that
+    /// call's block, but leaves the allocator whole.
     fn observe(&self, event: MemoryEvent);
+
+    /// Whether it needs the events of blocks too. While no observer does, warm calls keep their speed.
+    fn watches_blocks(&self) -> bool {
+        true
+    }
+}
+
+/// The observers of one allocator. Methods return the one that they let go of: its destructor is foreign code,
+/// which must not run under a lock.
+#[derive(Default)]
+pub struct Observers {
+    set: Option<Arc<dyn Observer>>,
+    added: Vec<Arc<dyn Observer>>,
+}
+
+impl Observers {
+    #[must_use]
+    pub fn set(&mut self, observer: Option<Arc<dyn Observer>>) -> Option<Arc<dyn Observer>> {
+        std::mem::replace(&mut self.set, observer)
+    }
+
+    pub fn add(&mut self, observer: Arc<dyn Observer>) {
+        self.added.push(observer);
+    }
+
+    #[must_use]
+    pub fn remove(&mut self, observer: &Arc<dyn Observer>) -> Option<Arc<dyn Observer>> {
+        let index = self.added.iter().position(|added| Arc::ptr_eq(added, observer))?;
+        Some(self.added.remove(index))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.set.is_none() && self.added.is_empty()
+    }
+
+    pub fn watch_blocks(&self) -> bool {
+        self.set.iter().chain(&self.added).any(|observer| observer.watches_blocks())
+    }
+
+    pub fn tell(&self, event: MemoryEvent) {
+        self.set.iter().chain(&self.added).for_each(|observer| observer.observe(event));
+    }
 }
 
 /// One entry of an allocator's history, with the meanings of PyTorch's snapshots.
@@ -19,6 +68,8 @@ pub struct MemoryEvent {
     pub bytes: u64,
     /// The handle of the block's own stream; 0 for the legacy stream.
     pub stream: u64,
+    /// The pool that the block or the segment belongs to.
+    pub pool: PoolId,
 }
 
 /// The kinds of [`MemoryEvent`].

@@ -41,6 +41,18 @@ pub enum PoolMemory {
     Segments,
     /// The caller's own functions, such as `ncclMemAlloc`.
     Custom(Arc<dyn SegmentSource>),
+    /// PyTorch's rule: pages while `expandable_segments` is set to `True`, and otherwise segments.
+    #[doc(hidden)]
+    SegmentsUnlessExpandable,
+}
+
+/// The options of PyTorch's `MemPool`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PoolRules {
+    /// Each block is a whole segment.
+    pub no_split: bool,
+    /// Its idle blocks serve the general pool's requests that would otherwise fail.
+    pub use_on_oom: bool,
 }
 
 /// Supplies whole segments to a private pool. Its methods must not call the allocator.

@@ -1,6 +1,7 @@
 //! An allocator's whole layout at one moment.
 
-use super::PoolId;
+use super::private_pool::PoolId;
+use crate::device::PageHandle;
 
 /// Everything that an allocator holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,6 +47,17 @@ pub struct BlockSnapshot {
     pub stream: u64,
     /// Whether it is in use.
     pub state: BlockState,
+}
+
+/// Physical memory from `cuMemCreate`, and where it is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MappedPage {
+    /// Where it starts.
+    pub address: u64,
+    /// Its size.
+    pub bytes: u64,
+    /// The driver's name for it.
+    pub handle: PageHandle,
 }
 
 /// The stages of a block's life.

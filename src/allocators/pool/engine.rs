@@ -15,7 +15,7 @@ use super::streams::{StreamId, StreamKey, Streams};
 use super::tally::Tally;
 use crate::allocators::config::Config;
 use crate::allocators::interface::{
-    ALIGNMENT_BYTES, MemoryAction, MemoryEvent, Observer, PoolId, REQUEST_BYTES_MAX, SMALL_BYTES_MAX, Stats,
+    ALIGNMENT_BYTES, MemoryAction, MemoryEvent, Observers, PoolId, REQUEST_BYTES_MAX, SMALL_BYTES_MAX, Stats,
     rounded_bytes,
 };
 use crate::device::{Device, DeviceResult, Stream};
@@ -59,7 +59,7 @@ pub struct Engine {
     pub tally: Tally,
     /// The figures that only slow paths change.
     pub stats: Stats,
-    pub observer: Option<Arc<dyn Observer>>,
+    pub observers: Observers,
 }
 
 fn plain_request_bytes_max(config: &Config) -> u64 {
@@ -96,7 +96,7 @@ impl Engine {
             allocations_since_chores: 0,
             tally: Tally::default(),
             stats: Stats::default(),
-            observer: None,
+            observers: Observers::default(),
             config,
             device,
         })
@@ -163,7 +163,7 @@ impl Engine {
 
     fn allows_shortcut(&self, stream: StreamId) -> bool {
         !self.streams[stream].is_eager()
-            && self.observer.is_none()
+            && self.observers.is_empty()
             && !self.has_chores()
             && !self.has_scopes()
     }
@@ -192,7 +192,7 @@ impl Engine {
         let Some(id) = self.heap.remove_live(address) else { return false };
         let block = self.heap.blocks[id];
         let lane = self.heap.lane_mut(block.lane);
-        let is_plain = block.state == State::Live && !lane.frees_need_care && self.observer.is_none();
+        let is_plain = block.state == State::Live && !lane.frees_need_care && self.observers.is_empty();
         if !is_plain || named.is_some_and(|handle| handle != lane.handle) {
             self.free_with_care(id, named.map(StreamKey::here), true);
             return true;
@@ -209,8 +209,12 @@ impl Engine {
     }
 
     pub fn emit(&self, action: MemoryAction, address: u64, bytes: u64, handle: Stream) {
-        if let Some(observer) = &self.observer {
-            observer.observe(MemoryEvent { action, address, bytes, stream: handle.snapshot_id() });
-        }
+        self.observers.tell(MemoryEvent {
+            action,
+            address,
+            bytes,
+            stream: handle.snapshot_id(),
+            pool: PoolId::GENERAL,
+        });
     }
 }

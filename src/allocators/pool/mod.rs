@@ -126,23 +126,23 @@ impl Allocator for Pool {
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
         let mut engine = self.lock();
         match engine.allocate_warm(bytes, stream) {
-            Some(address) => Ok(Allocation(address)),
-            None => self.allocate_slowly(engine, bytes, stream).map(Allocation),
+            Some(address) => Ok(Allocation::at(address)),
+            None => self.allocate_slowly(engine, bytes, stream).map(Allocation::at),
         }
     }
 
     #[inline]
     fn free(&self, allocation: Allocation) -> Result<()> {
-        self.free_address(allocation.0, None)
+        self.free_address(allocation.address(), None)
     }
 
     #[inline]
     fn free_on(&self, allocation: Allocation, stream: Stream) -> Result<()> {
-        self.free_address(allocation.0, Some(stream))
+        self.free_address(allocation.address(), Some(stream))
     }
 
     fn free_from_callback(&self, allocation: Allocation) -> Result<()> {
-        self.queued_frees.push(QueuedFree { address: allocation.0, named: None });
+        self.queued_frees.push(QueuedFree { address: allocation.address(), named: None });
         Ok(())
     }
 
@@ -222,7 +222,7 @@ impl Allocator for Pool {
     }
 
     fn allocate_at(&self, address: u64, bytes: u64) -> Result<Allocation> {
-        self.lock().allocate_at(address, bytes).map(|()| Allocation(address))
+        self.lock().allocate_at(address, bytes).map(|()| Allocation::at(address))
     }
 
     fn pin(&self, addresses: Range<u64>) -> Result<()> {
@@ -246,10 +246,22 @@ impl Allocator for Pool {
         self.lock().segment_of(address)
     }
 
+    fn add_observer(&self, observer: Arc<dyn Observer>) -> Result<()> {
+        let mut engine = self.lock();
+        engine.shortcut = None;
+        engine.observers.add(observer);
+        Ok(())
+    }
+
+    fn remove_observer(&self, observer: &Arc<dyn Observer>) -> Result<()> {
+        let _removed = self.lock().observers.remove(observer);
+        Ok(())
+    }
+
     fn set_observer(&self, observer: Option<Arc<dyn Observer>>) -> Result<()> {
         let mut engine = self.lock();
         engine.shortcut = None;
-        let previous = std::mem::replace(&mut engine.observer, observer);
+        let previous = engine.observers.set(observer);
         // An observer's destructor is foreign code.
         drop(engine);
         drop(previous);

@@ -52,6 +52,7 @@ type GetCaptureInfo =
     unsafe extern "C" fn(sys::CUstream, *mut u32, *mut u64, *mut c_void, *mut c_void, *mut c_void) -> u32;
 type MemAlloc = unsafe extern "C" fn(*mut u64, usize) -> u32;
 type MemFree = unsafe extern "C" fn(u64) -> u32;
+type RecordContextEvent = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> u32;
 type GetStreamId = unsafe extern "C" fn(sys::CUstream, *mut u64) -> u32;
 
 /// The initialised driver. It holds the calls that cudarc binds for only some toolkit versions, though
@@ -59,6 +60,8 @@ type GetStreamId = unsafe extern "C" fn(sys::CUstream, *mut u64) -> u32;
 pub struct Library {
     pub get_capture_info: GetCaptureInfo,
     pub get_stream_id: GetStreamId,
+    /// `None` before CUDA 12.5.
+    pub record_context_event: Option<RecordContextEvent>,
     /// These two bypass the linker, which would lead the pool into its own interposer.
     pub mem_alloc: MemAlloc,
     pub mem_free: MemFree,
@@ -82,6 +85,9 @@ impl Library {
                 get_stream_id: std::mem::transmute::<*mut c_void, GetStreamId>(driver_symbol(
                     c"cuStreamGetId",
                 )?),
+                record_context_event: driver_symbol(c"cuCtxRecordEvent")
+                    .ok()
+                    .map(|symbol| std::mem::transmute::<*mut c_void, RecordContextEvent>(symbol)),
                 mem_alloc: std::mem::transmute::<*mut c_void, MemAlloc>(driver_symbol(c"cuMemAlloc_v2")?),
                 mem_free: std::mem::transmute::<*mut c_void, MemFree>(driver_symbol(c"cuMemFree_v2")?),
             }

@@ -6,6 +6,7 @@ mod library;
 mod probe;
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
@@ -130,6 +131,14 @@ impl Device for CudaDevice {
         self.granularity_bytes
     }
 
+    fn has_context_events(&self) -> bool {
+        self.library.record_context_event.is_some()
+    }
+
+    fn peer(&self, ordinal: usize) -> DeviceResult<Arc<dyn Device>> {
+        Ok(Arc::new(Self::open(ordinal)?))
+    }
+
     fn memory_info(&self) -> DeviceResult<MemoryInfo> {
         let (mut free, mut total) = (0, 0);
         self.in_relaxed_context(|| driver!(cuMemGetInfo_v2(&mut free, &mut total)))?;
@@ -197,6 +206,16 @@ impl Device for CudaDevice {
     fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult<()> {
         let stream = raw_stream("cuEventRecord", stream)?;
         self.in_context(|| driver!(cuEventRecord(event.0 as sys::CUevent, stream)))
+    }
+
+    fn record_context_event(&self, event: EventHandle) -> DeviceResult<()> {
+        const CALL: &str = "cuCtxRecordEvent";
+        let record = self
+            .library
+            .record_context_event
+            .ok_or_else(|| unavailable(format!("the driver lacks {CALL}")))?;
+        // SAFETY: the context and the event are the driver's own.
+        self.in_context(|| check(CALL, unsafe { record(self.context, event.0 as sys::CUevent) }))
     }
 
     fn event_finished(&self, event: EventHandle) -> DeviceResult<bool> {

@@ -65,7 +65,7 @@ impl Default for CallCosts {
             // harrism/cuda_event_benchmark, on a V100.
             Call::CreateEvent => 0.42,
             Call::DestroyEvent => 0.12,
-            Call::RecordEvent => 0.24,
+            Call::RecordEvent | Call::RecordContextEvent => 0.24,
             Call::QueryEvent => 1.0,
             Call::StreamWaitEvent => 0.25,
             // A GTX 1650 under Windows: no figures for a Linux server were found.

@@ -1,7 +1,10 @@
 //! The simulated device as an allocator sees it.
 
+use std::sync::Arc;
+
 use super::machine::{GRANULE_BYTES, code};
 use super::{Call, Contents, Machine, SimDevice, Status, named};
+use crate::device::DeviceError;
 use crate::device::{Device, DeviceResult, EventHandle, MemoryInfo, PageHandle, Stream};
 
 impl SimDevice {
@@ -20,6 +23,17 @@ impl Device for SimDevice {
 
     fn granularity_bytes(&self) -> Option<u64> {
         self.machine().options.virtual_memory.then_some(GRANULE_BYTES)
+    }
+
+    fn has_context_events(&self) -> bool {
+        self.machine().options.context_events
+    }
+
+    fn peer(&self, ordinal: usize) -> DeviceResult<Arc<dyn Device>> {
+        if ordinal >= self.machine().options.devices {
+            return Err(DeviceError::Unavailable(format!("there is no device {ordinal}").into()));
+        }
+        Ok(Arc::new(self.sibling(ordinal)))
     }
 
     fn memory_info(&self) -> DeviceResult<MemoryInfo> {
@@ -74,6 +88,10 @@ impl Device for SimDevice {
 
     fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult<()> {
         self.call(Call::RecordEvent, |machine| machine.record_event(self.ordinal, event.0, stream.handle()))
+    }
+
+    fn record_context_event(&self, event: EventHandle) -> DeviceResult<()> {
+        self.call(Call::RecordContextEvent, |machine| machine.record_context_event(self.ordinal, event.0))
     }
 
     fn event_finished(&self, event: EventHandle) -> DeviceResult<bool> {

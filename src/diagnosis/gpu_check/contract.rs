@@ -68,7 +68,7 @@ pub fn bad_requests(bench: &Bench) -> Result<Outcome> {
                 "a huge size was served"
             );
             for address in [freed_address, kept.allocation.address() + 512, 0x1000] {
-                let refusal = pool.free(Allocation(address));
+                let refusal = pool.free(Allocation::at(address));
                 ensure!(refusal == Err(Error::UnknownAddress(address)), "a bad free gave {refusal:?}");
             }
             bench.verify_and_free(pool, kept, stream)

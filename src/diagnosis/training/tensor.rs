@@ -94,6 +94,6 @@ impl<'a> Tensor<'a> {
 impl Drop for Tensor<'_> {
     fn drop(&mut self) {
         // Only a failed device refuses a live block, and the next launch reports that.
-        _ = self.place.allocator.free(Allocation(self.address));
+        _ = self.place.allocator.free(Allocation::at(self.address));
     }
 }

@@ -172,7 +172,7 @@ impl<T> Drop for PoolBuffer<T> {
         let parked = context.check_err();
         slice.leak();
         // A block that could not be ordered is lost, which is better than reused too soon.
-        let freed = context.check_err().and_then(|()| Ok(allocator.free(Allocation(block.address))?));
+        let freed = context.check_err().and_then(|()| Ok(allocator.free(Allocation::at(block.address))?));
         context.record_err(parked.and(freed));
     }
 }

@@ -23,7 +23,7 @@ pub fn allocate(bytes: u64) -> Result<Option<u64>> {
 pub fn free(address: u64) -> Result<Option<()>> {
     let Some((device, allocator)) = owner(address)? else { return Ok(None) };
     contexts::of_device(device)?.device.synchronize()?;
-    allocator.free(Allocation(address)).map(Some)
+    allocator.free(Allocation::at(address)).map(Some)
 }
 
 /// `cuMemAllocAsync`. In a capture the driver makes it a node of the graph, which then owns the memory.
@@ -46,7 +46,7 @@ pub fn free_on(address: u64, stream: Stream) -> Result<Option<()>> {
         // Recording vouches for the stream, whose handle may be that of the block's own, destroyed one.
         match allocator
             .record_stream(address, stream)
-            .and_then(|()| allocator.free_on(Allocation(address), stream))
+            .and_then(|()| allocator.free_on(Allocation::at(address), stream))
         {
             Err(Error::UnknownAddress(_)) => {}
             freed => return freed.map(Some),
@@ -61,7 +61,7 @@ pub fn free_on(address: u64, stream: Stream) -> Result<Option<()>> {
     }
     // The owner cannot record an event on a stream of another context, so the host waits for it.
     contexts::synchronize(stream)?;
-    allocator.free(Allocation(address)).map(Some)
+    allocator.free(Allocation::at(address)).map(Some)
 }
 
 /// Before `cuStreamDestroy`.

@@ -87,7 +87,7 @@ impl PytorchModel {
 impl Allocator for PytorchModel {
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
         if bytes == 0 {
-            return Ok(Allocation(0));
+            return Ok(Allocation::at(0));
         }
         let Shared { cache, scopes } = &mut *self.state.lock();
         let scope = scopes.iter().rfind(|(_, scope, opener)| match scope {
@@ -96,11 +96,11 @@ impl Allocator for PytorchModel {
             PoolScope::Filter(includes) => includes(stream),
         });
         let pool = scope.map_or(PoolId::GENERAL, |scope| scope.0);
-        cache.allocate(bytes, stream, pool, !scopes.is_empty()).map(Allocation)
+        cache.allocate(bytes, stream, pool, !scopes.is_empty()).map(Allocation::at)
     }
 
     fn free(&self, allocation: Allocation) -> Result<()> {
-        if allocation.0 == 0 { Ok(()) } else { self.state.lock().cache.free(allocation.0) }
+        if allocation.address() == 0 { Ok(()) } else { self.state.lock().cache.free(allocation.address()) }
     }
 
     fn record_stream(&self, address: u64, stream: Stream) -> Result<()> {

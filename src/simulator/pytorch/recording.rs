@@ -44,7 +44,7 @@ impl PytorchModel {
         let adopt_block = |(addresses, requested_bytes): &(Range<u64>, u64)| {
             let id = cache.isolate(rest.ok_or_else(impossible_layout)?, addresses)?;
             rest = cache.blocks[id].next.filter(|&next| cache.blocks[next].state == State::Free);
-            Ok(Allocation(cache.hand_out(id, *requested_bytes)))
+            Ok(Allocation::at(cache.hand_out(id, *requested_bytes)))
         };
         segment.blocks.iter().map(adopt_block).collect()
     }

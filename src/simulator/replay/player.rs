@@ -138,7 +138,7 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
     #[inline]
     fn free(&mut self, buffer: BufferId, address: u64, bytes: u64, stream: StreamIndex) -> Result<()> {
         self.device.submit(self.streams[usize::from(stream)]);
-        self.allocator.free(Allocation(address))?;
+        self.allocator.free(Allocation::at(address))?;
         self.live_bytes -= bytes;
         self.count(buffer, address, bytes, false);
         Ok(())

@@ -23,7 +23,8 @@ use inspector::{Guarded, Inspector};
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, Observer, PoolId, PoolMemory, PoolScope, Snapshot, Stats, forward_to_inner,
+    Allocation, Allocator, MappedPage, Observer, PoolId, PoolMemory, PoolRules, PoolScope, Snapshot, Stats,
+    forward_to_inner,
 };
 use crate::allocators::pool::StreamKey;
 use crate::device::Stream;
@@ -133,7 +134,7 @@ impl DebugAllocator {
         {
             quarantine.bytes -= block.bytes;
             let checked = quarantine.inspector.check_freed(&block);
-            self.inner.free(Allocation(block.outer_address()))?;
+            self.inner.free(Allocation::at(block.outer_address()))?;
             checked?;
         }
         Ok(())
@@ -166,7 +167,7 @@ impl Allocator for DebugAllocator {
         }
         let address = block.address;
         self.live.lock().insert(address, Live { block, streams: vec![StreamKey::here(stream)] });
-        Ok(Allocation(address))
+        Ok(Allocation::at(address))
     }
 
     fn free(&self, allocation: Allocation) -> Result<()> {
@@ -177,7 +178,7 @@ impl Allocator for DebugAllocator {
         let mut quarantine = self.quarantine.lock();
         if is_idle != Ok(true) {
             // The inner allocator knows the same streams, and frees behind them.
-            return self.inner.free(Allocation(block.outer_address())).and(is_idle.map(drop));
+            return self.inner.free(Allocation::at(block.outer_address())).and(is_idle.map(drop));
         }
         let checked = quarantine.inspector.check_and_poison(&block);
         quarantine.bytes += block.bytes;
@@ -268,5 +269,13 @@ impl Allocator for DebugAllocator {
         fn enable_peer_access(peer: usize) -> Result<()>;
         fn segment_of(address: u64) -> Option<Range<u64>>;
         fn set_observer(observer: Option<Arc<dyn Observer>>) -> Result<()>;
+        fn add_observer(observer: Arc<dyn Observer>) -> Result<()>;
+        fn remove_observer(observer: &Arc<dyn Observer>) -> Result<()>;
+        fn reconfigure(config: &Config) -> Result<()>;
+        fn owns(address: u64) -> bool;
+        fn record_peer_stream(address: u64, peer: usize, stream: Stream) -> Result<()>;
+        fn change_pool_rules(id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()>;
+        fn empty_pool(id: PoolId) -> Result<()>;
+        fn pages_of(addresses: Range<u64>) -> Vec<MappedPage>;
     }
 }

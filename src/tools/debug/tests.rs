@@ -88,9 +88,9 @@ fn quarantine_is_neither_a_leak_nor_a_cause_of_failure() {
 fn a_double_free_and_a_foreign_address_are_refused() {
     with_debug("", |debug, _| {
         let address = debug.allocate(100, STREAM).unwrap().address();
-        debug.free(Allocation(address)).unwrap();
+        debug.free(Allocation::at(address)).unwrap();
         for address in [address, 0x1000] {
-            assert_eq!(debug.free(Allocation(address)), Err(Error::UnknownAddress(address)));
+            assert_eq!(debug.free(Allocation::at(address)), Err(Error::UnknownAddress(address)));
             assert_eq!(debug.record_stream(address, STREAM), Err(Error::UnknownAddress(address)));
         }
     });

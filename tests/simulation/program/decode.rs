@@ -229,6 +229,7 @@ impl Tape<'_> {
 
     fn setup(&mut self) -> Setup {
         let machine = SimOptions {
+            context_events: true,
             capacity_bytes: self.of(&[2048, 128, 501, 8192, 81920]) * MIB,
             devices: self.of(&[1, 1, 2]),
             virtual_memory: !self.one_in(8),

@@ -40,7 +40,7 @@ pub fn context_of(device: usize) -> usize {
     TOKEN * (device + 1)
 }
 
-fn device_of(context: usize) -> Status<usize> {
+pub fn device_of(context: usize) -> Status<usize> {
     (0..OPTIONS.devices).find(|&device| context_of(device) == context).ok_or(INVALID_CONTEXT)
 }
 

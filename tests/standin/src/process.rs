@@ -30,6 +30,7 @@ pub static OPTIONS: LazyLock<SimOptions> = LazyLock::new(|| SimOptions {
     recycle_streams: setting("STANDIN_RECYCLE", 0) != 0,
     recycle_addresses: setting("STANDIN_RECYCLE", 0) != 0,
     free_waits: true,
+    context_events: true,
     address_space_bytes: Some(HostPages::SPACE_BYTES),
 });
 

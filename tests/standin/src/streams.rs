@@ -84,6 +84,10 @@ export! {
         TIMES.lock().unwrap().entry(event).and_modify(|time| *time = Some(Instant::now()));
         with(|machine| machine.record_event(device, event, stream))
     }
+    fn cuCtxRecordEvent(context: usize, event: u64) {
+        let device = crate::contexts::device_of(context)?;
+        with(|machine| machine.record_context_event(device, event))
+    }
     fn cuEventQuery(event: u64) {
         refuse_in_capture()?;
         readiness(with(|machine| machine.query_event(current_or_first(), event))?)

@@ -42,6 +42,7 @@ calls! {
     Synchronize "cuCtxSynchronize",
     CaptureId "cuStreamGetCaptureInfo",
     StreamId "cuStreamGetId",
+    RecordContextEvent "cuCtxRecordEvent",
 }
 
 impl Call {

@@ -81,7 +81,7 @@ impl<S: Store> Machine<S> {
 
     pub(super) fn refuse_device_wait_in_capture(&mut self, device: usize) -> Status {
         if self.capturing_streams().any(|stream| self.streams.all[stream].device == device) {
-            let what = "device-wide wait during a graph capture";
+            let what = "device-wide wait or event during a graph capture";
             return Err(self.violation(code::CAPTURE_UNSUPPORTED, what, device as u64));
         }
         Ok(())

@@ -70,6 +70,8 @@ pub struct SimOptions {
     pub recycle_addresses: bool,
     /// Whether `cuMemFree` waits for the device, as it may but need not.
     pub free_waits: bool,
+    /// Whether the driver has `cuCtxRecordEvent`.
+    pub context_events: bool,
     /// The size of the address space; by default 32 TiB, or 32 times all the devices if that is more.
     pub address_space_bytes: Option<u64>,
 }
@@ -85,6 +87,7 @@ impl Default for SimOptions {
             recycle_streams: false,
             recycle_addresses: false,
             free_waits: true,
+            context_events: true,
             address_space_bytes: None,
         }
     }

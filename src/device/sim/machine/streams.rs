@@ -178,6 +178,21 @@ impl<S: Store> Machine<S> {
         Ok(())
     }
 
+    pub fn record_context_event(&mut self, device: usize, event: u64) -> Status {
+        self.enter(device, Call::RecordContextEvent)?;
+        self.refuse_device_wait_in_capture(device)?;
+        let mut after = Clock::default();
+        for stream in self.streams.all.iter().filter(|stream| stream.device == device) {
+            after.merge(&stream.ordered_after);
+        }
+        after.retain(|stream, tick| !self.has_finished((stream, tick)));
+        let Some(recorded) = self.streams.events.get_mut(&event) else {
+            return Err(self.unknown_event(event));
+        };
+        (recorded.after, recorded.capture) = (after, None);
+        Ok(())
+    }
+
     pub fn query_event(&mut self, device: usize, event: u64) -> Status<bool> {
         self.enter(device, Call::QueryEvent)?;
         self.event_work(event).map(|work| self.poll(device, work))

@@ -34,7 +34,7 @@ pub unsafe extern "C" fn cudapool_internal_malloc(
 pub unsafe extern "C" fn cudapool_internal_free(pointer: *mut c_void) {
     let address = pointer as u64;
     if address != 0 {
-        or_print(|| global::owner(address)?.1.free(Allocation(address)));
+        or_print(|| global::owner(address)?.1.free(Allocation::at(address)));
     }
 }
 
@@ -70,7 +70,7 @@ pub unsafe extern "C" fn cudapool_internal_free_watched(
     or_print(|| {
         let (device, allocator) = global::owner(address)?;
         let usage = usage.map(|usage| (usage, block_bytes(allocator, address)));
-        history::watch(device, context, || allocator.free(Allocation(address)))?;
+        history::watch(device, context, || allocator.free(Allocation::at(address)))?;
         if let Some((usage, freed_bytes)) = usage {
             *usage = measure(device, allocator, -freed_bytes);
         }

@@ -55,7 +55,7 @@ pub unsafe extern "C" fn cudapool_free(
 ) {
     let _ = size;
     if !pointer.is_null() {
-        or_print(|| allocator(device)?.free_on(Allocation(pointer as u64), boundary::stream(stream)));
+        or_print(|| allocator(device)?.free_on(Allocation::at(pointer as u64), boundary::stream(stream)));
     }
 }
 
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn cudapool_free_from_callback(pointer: *mut c_void, devic
     let address = pointer as u64;
     status(|| match allocator_if_used(device)? {
         _ if address == 0 => Ok(()),
-        Some(allocator) => allocator.free_from_callback(Allocation(address)),
+        Some(allocator) => allocator.free_from_callback(Allocation::at(address)),
         None => Err(Error::UnknownAddress(address)),
     })
 }
