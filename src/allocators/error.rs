@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::allocators::interface::PoolId;
+use crate::allocators::interface::private_pool::PoolId;
 use crate::device::DeviceError;
 use crate::support::units::Bytes;
 

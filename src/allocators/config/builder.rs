@@ -1,28 +1,17 @@
 //! Settings from code. The table of options adds one method per option.
 
-use super::{Config, Settings};
-use crate::allocators::error::{Error, Result};
-
-/// Builds a [`Config`]. Each method is named after its option; [`build`](Self::build) checks the values.
+/// Builds a [`Config`](crate::Config). Each method is named after its option; [`build`](Self::build) checks the values.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ConfigBuilder {
     /// Values go through their text, so that code and strings are held to the same rules.
-    values: Vec<(&'static str, String)>,
+    pub(super) values: Vec<(&'static str, String)>,
 }
 
 impl ConfigBuilder {
     pub(super) fn with(mut self, key: &'static str, value: impl Argument) -> Self {
         self.values.push((key, value.text()));
         self
-    }
-
-    /// The settings.
-    ///
-    /// # Errors
-    /// [`Error::Config`], naming the first option whose value is out of range.
-    pub fn build(self) -> Result<Config> {
-        Settings::from_pairs(self.values).map(Settings::into_config).map_err(Error::Config)
     }
 }
 

@@ -1,6 +1,5 @@
 //! The kinds of value that options take: how each is read, checked and spelled.
 
-use super::words::shortened;
 use crate::support::units::{MIB, parse_bytes};
 
 /// Keeps sums of sizes far from overflow.
@@ -25,6 +24,13 @@ pub(super) trait Kind {
     fn refusal(&self, text: &str) -> String {
         format!("`{}` is not valid; it takes {}", shortened(text), self.expects())
     }
+}
+
+/// The start of what a user typed, for quoting in an error.
+pub(super) fn shortened(text: &str) -> String {
+    const CHARS_MAX: usize = 60;
+    let start = text.trim().chars().take(CHARS_MAX).map(|c| if c.is_control() { ' ' } else { c });
+    start.chain(text.trim().chars().nth(CHARS_MAX).map(|_| '…')).collect()
 }
 
 pub(super) fn flag(text: &str) -> Option<bool> {

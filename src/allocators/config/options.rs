@@ -1,8 +1,9 @@
 //! The table of options.
 
+use super::builder::ConfigBuilder;
 use super::divisions::Divisions;
 use super::kinds::{Choice, Count, Flag, Kind, Mebibytes, OrOff, PowerOfTwo, Share, Text, Unset};
-use super::{Config, ConfigBuilder};
+use super::values::Config;
 
 /// One row of the table.
 #[derive(Debug)]

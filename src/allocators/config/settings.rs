@@ -3,9 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::Config;
+use super::kinds::shortened;
 use super::options::{OPTIONS, OptionSpec};
-use super::words::{self, shortened};
+use super::values::Config;
+use super::words;
 use crate::allocators::error::Error;
 
 /// One `key:value` pair, correctly spelled.

@@ -2,6 +2,7 @@ use proptest::prelude::*;
 
 use super::options::OPTIONS;
 use super::*;
+use crate::support::units::MIB;
 
 #[test]
 fn typed_strings_are_corrected_or_refused_by_name() {

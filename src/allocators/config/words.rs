@@ -64,10 +64,3 @@ fn words(text: &str) -> Vec<&str> {
     };
     text.split(separates).filter(|word| !word.is_empty()).collect()
 }
-
-/// The start of what a user typed, for quoting in an error.
-pub(super) fn shortened(text: &str) -> String {
-    const CHARS_MAX: usize = 60;
-    let start = text.trim().chars().take(CHARS_MAX).map(|c| if c.is_control() { ' ' } else { c });
-    start.chain(text.trim().chars().nth(CHARS_MAX).map(|_| '…')).collect()
-}

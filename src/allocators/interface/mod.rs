@@ -3,7 +3,7 @@
 mod allocation;
 mod forward;
 mod observer;
-mod private_pool;
+pub(super) mod private_pool;
 mod sizes;
 mod snapshot;
 mod stats;
