@@ -152,7 +152,8 @@ fn race_with_callback(waits: fn(Call) -> bool, callback: fn(&dyn Allocator, Allo
     let running = Arc::new(Mutex::new(()));
     let is_running = running.lock().unwrap();
     let awaited = Arc::clone(&running);
-    on_driver_call(move |call| drop(waits(call).then(|| awaited.lock().unwrap())));
+    let is_held_up = move |name: &str| Call::ALL.into_iter().any(|call| call.name() == name && waits(call));
+    on_driver_call(move |name| drop(is_held_up(name).then(|| awaited.lock().unwrap())));
     scope(|threads| {
         threads.spawn(|| rig.churn(&[50, 90]));
         threads.spawn(|| rig.allocator.empty_cache().unwrap());

@@ -1,125 +1,14 @@
 //! The lowest layer: everything an allocator asks of a GPU, real or simulated.
 
-mod cuda;
+pub(crate) mod cuda;
+mod error;
+mod interface;
 pub mod kernels;
 mod sim;
 mod stream;
 
-use std::sync::Arc;
-
-pub(crate) use cuda::{CudaDevice, check, driver, driver_symbol, raw_stream};
+pub(crate) use cuda::{CudaDevice, driver, driver_symbol, raw_stream};
+pub use error::{DeviceError, DeviceResult};
+pub use interface::{Device, EventHandle, MemoryInfo, PageHandle};
 pub use sim::{Call, CallCosts, Resources, SimCounters, SimDevice, SimOptions, Span};
 pub use stream::Stream;
-
-/// The result of a driver call.
-pub type DeviceResult<T> = Result<T, DeviceError>;
-
-/// A failure of the driver.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum DeviceError {
-    /// The device has no room for the memory or the addresses asked for.
-    #[error("the CUDA driver is out of memory")]
-    OutOfMemory,
-    /// The driver cannot be used: it is missing, has shut down, or this process is a forked child.
-    #[error("CUDA is unavailable: {0}")]
-    Unavailable(Box<str>),
-    /// A call returned an error.
-    #[error("{call} failed with CUDA error {code}")]
-    Call {
-        /// The driver function.
-        call: &'static str,
-        /// Its `CUresult`.
-        code: u32,
-    },
-}
-
-impl DeviceError {
-    /// The error for a `CUresult` other than success.
-    #[cold]
-    pub(crate) fn from_code(call: &'static str, code: u32) -> Self {
-        match code {
-            2 => Self::OutOfMemory,
-            4 => Self::Unavailable("the driver has shut down".into()),
-            _ => Self::Call { call, code },
-        }
-    }
-}
-
-/// Physical memory from `cuMemCreate`. It can only be mapped whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PageHandle(pub u64);
-
-/// An event without timing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct EventHandle(pub u64);
-
-/// The driver's estimate of a device's memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct MemoryInfo {
-    /// Bytes that no process holds.
-    pub free_bytes: u64,
-    /// The device's size.
-    pub total_bytes: u64,
-}
-
-/// One GPU. Each method is one driver call.
-///
-/// Every method works on any thread, with any context current or none, and leaves the thread's context as
-/// it found it. Calls run in relaxed capture mode, so only those that wait for the whole device, or that
-/// touch a capturing stream, can spoil a graph capture.
-pub trait Device: Send + Sync {
-    /// The device's number.
-    fn ordinal(&self) -> usize;
-    /// What page sizes and mapped addresses must be multiples of; `None` without virtual memory management.
-    fn granularity_bytes(&self) -> Option<u64>;
-    /// Whether the driver has `cuCtxRecordEvent`, which came with CUDA 12.5.
-    fn has_context_events(&self) -> bool;
-    /// Another device of the same driver.
-    fn peer(&self, ordinal: usize) -> DeviceResult<Arc<dyn Device>>;
-    /// `cuMemGetInfo`.
-    fn memory_info(&self) -> DeviceResult<MemoryInfo>;
-
-    /// `cuMemAlloc`.
-    fn allocate(&self, bytes: u64) -> DeviceResult<u64>;
-    /// `cuMemFree`. It may wait for the whole device, but is not promised to.
-    fn free(&self, address: u64) -> DeviceResult<()>;
-
-    /// `cuMemAddressReserve`, aligned to the granularity.
-    fn reserve(&self, bytes: u64) -> DeviceResult<u64>;
-    /// `cuMemAddressFree`, of one whole reservation with nothing mapped.
-    fn unreserve(&self, address: u64, bytes: u64) -> DeviceResult<()>;
-    /// `cuMemCreate`.
-    fn create_page(&self, bytes: u64) -> DeviceResult<PageHandle>;
-    /// `cuMemRelease`. The memory returns once the page has no mapping left.
-    fn release_page(&self, page: PageHandle) -> DeviceResult<()>;
-    /// `cuMemMap`, of the whole page. The mapping is unusable until access is granted.
-    fn map(&self, address: u64, bytes: u64, page: PageHandle) -> DeviceResult<()>;
-    /// `cuMemUnmap`, of one whole mapping. The host must have seen all work on these addresses finish.
-    fn unmap(&self, address: u64, bytes: u64) -> DeviceResult<()>;
-    /// `cuMemSetAccess`: lets device `accessor` read and write a gapless run of whole mappings.
-    fn grant_access(&self, address: u64, bytes: u64, accessor: usize) -> DeviceResult<()>;
-
-    /// `cuEventCreate`.
-    fn create_event(&self) -> DeviceResult<EventHandle>;
-    /// `cuEventDestroy`.
-    fn destroy_event(&self, event: EventHandle) -> DeviceResult<()>;
-    /// `cuEventRecord`.
-    fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult<()>;
-    /// `cuCtxRecordEvent`: covers the work of every stream. It spoils any capture that is under way.
-    fn record_context_event(&self, event: EventHandle) -> DeviceResult<()>;
-    /// `cuEventQuery`.
-    fn event_finished(&self, event: EventHandle) -> DeviceResult<bool>;
-    /// `cuStreamWaitEvent`: the stream waits, the host does not.
-    fn stream_wait_event(&self, stream: Stream, event: EventHandle) -> DeviceResult<()>;
-    /// `cuEventSynchronize`.
-    fn synchronize_event(&self, event: EventHandle) -> DeviceResult<()>;
-    /// `cuCtxSynchronize`. Illegal while any stream captures.
-    fn synchronize(&self) -> DeviceResult<()>;
-
-    /// The id of the graph capture that the stream is part of, if any. The legacy stream never captures,
-    /// but while a blocking stream does it is just as unusable, and reports `Some(0)`.
-    fn capture_id(&self, stream: Stream) -> DeviceResult<Option<u64>>;
-    /// `cuStreamGetId`: unlike the handle, never given to a second stream. Not to be asked during a capture.
-    fn stream_id(&self, stream: Stream) -> DeviceResult<u64>;
-}

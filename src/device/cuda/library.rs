@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use cudarc::driver::sys;
 use once_cell::sync::OnceCell;
 
-use crate::device::{DeviceError, DeviceResult};
+use crate::device::error::{DeviceError, DeviceResult};
 
 /// In the order in which cudarc tries them, so that both find the same library.
 const FILE_NAMES: [&CStr; 2] = [c"libcuda.so", c"libcuda.so.1"];

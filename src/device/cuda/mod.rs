@@ -10,9 +10,12 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Device, DeviceError, DeviceResult, EventHandle, MemoryInfo, PageHandle, Stream};
 use library::{Library, check_process, unavailable};
 pub(crate) use library::{check, driver_symbol};
+
+use crate::device::error::{DeviceError, DeviceResult};
+use crate::device::interface::{Device, EventHandle, MemoryInfo, PageHandle};
+use crate::device::stream::Stream;
 
 /// Makes one driver call, and names it in the error.
 macro_rules! driver {
@@ -20,7 +23,7 @@ macro_rules! driver {
         // SAFETY: `Library::get` has loaded the driver. Pointer arguments are to locals, and handles are the
         // driver's own: they come from other calls to it, and streams pass `raw_stream`.
         let code = unsafe { cudarc::driver::sys::$function($($argument),*) };
-        $crate::device::check(stringify!($function), code as u32)
+        $crate::device::cuda::check(stringify!($function), code as u32)
     }};
 }
 pub(crate) use driver;

@@ -5,7 +5,8 @@ use cudarc::driver::sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULAR
 use cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_SUPPORTED;
 
 use super::{CudaDevice, driver};
-use crate::device::{Device, DeviceError, DeviceResult};
+use crate::device::error::{DeviceError, DeviceResult};
+use crate::device::interface::Device;
 
 impl CudaDevice {
     /// Sets `granularity_bytes` and `has_rdma_pages`.

@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::{Kernel, Runner};
+use super::runner::Runner;
+use super::table::Kernel;
 use crate::device::{CudaDevice, Device, DeviceResult, Stream, driver, raw_stream};
 
 const PTX: &str = concat!(include_str!("../../../kernels/kernels.ptx"), "\0");

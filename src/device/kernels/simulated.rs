@@ -1,6 +1,8 @@
 //! Kernels on a simulated device. They run at once, and the device counts them as queued.
 
-use super::{HostMemory, Kernel, Runner, run_on_host};
+use super::host::{HostMemory, run_on_host};
+use super::runner::Runner;
+use super::table::Kernel;
 use crate::device::{Device, DeviceResult, SimDevice, Stream};
 
 /// Keeps the first failed access, as a GPU keeps its first fault.

@@ -10,7 +10,7 @@ use super::machine::code;
 use super::{
     Call, CaptureMode, Contents, FIRST_ADDRESS, FIRST_STREAM, Machine, Resources, SimDevice, SimOptions, Span,
 };
-use crate::device::Stream;
+use crate::device::stream::Stream;
 
 #[doc(hidden)]
 impl SimDevice {

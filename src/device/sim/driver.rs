@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use super::machine::{GRANULE_BYTES, code};
 use super::{Call, Contents, Machine, SimDevice, Status, named};
-use crate::device::DeviceError;
-use crate::device::{Device, DeviceResult, EventHandle, MemoryInfo, PageHandle, Stream};
+use crate::device::error::{DeviceError, DeviceResult};
+use crate::device::interface::{Device, EventHandle, MemoryInfo, PageHandle};
+use crate::device::stream::Stream;
 
 impl SimDevice {
     #[inline]
     fn call<T>(&self, call: Call, act: impl FnOnce(&mut Machine<Contents>) -> Status<T>) -> DeviceResult<T> {
         #[cfg(test)]
-        crate::support::sync::before_driver_call(call);
+        crate::support::sync::before_driver_call(call.name());
         named(call.name(), act(&mut self.machine()))
     }
 }

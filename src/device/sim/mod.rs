@@ -16,9 +16,11 @@ use parking_lot::{Mutex, MutexGuard};
 pub use costs::CallCosts;
 pub use machine::{Call, Counters as SimCounters, Resources, SimOptions, Span};
 
-use super::{DeviceError, DeviceResult, Stream};
 use contents::Contents;
 use machine::{CaptureMode, Machine, Status};
+
+use crate::device::error::{DeviceError, DeviceResult};
+use crate::device::stream::Stream;
 
 const FIRST_ADDRESS: u64 = 0x1000_0000_0000;
 /// Odd, unlike any pointer to a real stream, so that the CUDA device can refuse simulated streams.

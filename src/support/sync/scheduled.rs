@@ -6,9 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::device::Call;
-
-type Hook = Rc<dyn Fn(Call)>;
+type Hook = Rc<dyn Fn(&str)>;
 
 // Shuttle runs all the threads of a model on the one real thread that started it.
 thread_local! {
@@ -29,12 +27,12 @@ pub fn explore(model: fn()) {
     IS_EXPLORING.set(false);
 }
 
-/// Runs `hook` before each call of a simulated device, for the rest of this schedule.
-pub fn on_driver_call(hook: impl Fn(Call) + 'static) {
+/// Gives `hook` the name of each call of a simulated device, before it is made, for the rest of this schedule.
+pub fn on_driver_call(hook: impl Fn(&str) + 'static) {
     DRIVER_HOOK.set(Some(Rc::new(hook)));
 }
 
-pub fn before_driver_call(call: Call) {
+pub fn before_driver_call(call: &str) {
     allow_switch();
     if let Some(hook) = DRIVER_HOOK.with_borrow(Clone::clone) {
         hook(call);

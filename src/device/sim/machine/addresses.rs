@@ -1,7 +1,9 @@
 //! Hands out virtual addresses. They ascend, so that runs repeat exactly.
 
-use super::GRANULE_BYTES;
 use super::ranges::RangeMap;
+
+/// What page sizes and mapped addresses are multiples of.
+pub const GRANULE_BYTES: u64 = 2 << 20;
 
 pub struct AddressSpace {
     next: u64,

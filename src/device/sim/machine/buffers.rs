@@ -1,31 +1,10 @@
 //! Checks on how an allocator's blocks are used. The program under test announces each block's life.
 
 use super::clock::Clock;
-use super::ranges::RangeMap;
-use super::{Machine, Span, Status, Store, code};
+use super::memory_state::Buffer;
+use super::{Machine, Status, Store, code};
 
 const ALIGNMENT_BYTES: u64 = 256;
-
-struct Buffer {
-    device: usize,
-    physical: Vec<Span>,
-    work: Clock,
-}
-
-#[derive(Default)]
-pub(super) struct Buffers {
-    live: RangeMap<Buffer>,
-    live_physical: RangeMap<()>,
-    /// The last work of freed buffers, by physical and by virtual address.
-    retired_physical: RangeMap<Clock>,
-    retired_virtual: RangeMap<Clock>,
-}
-
-impl Buffers {
-    pub fn forget(&mut self, physical: Span) {
-        self.retired_physical.cut(physical.start, physical.bytes, |_| {});
-    }
-}
 
 impl<S: Store> Machine<S> {
     /// A buffer starts life with work on the stream. It must be mapped and share no physical byte with a

@@ -1,27 +1,8 @@
 //! Graph captures, and what they forbid. Captured work is ordered like any other.
 
 use super::clock::StreamIndex;
-use super::streams::thread_number;
+use super::stream_state::{Capture, CaptureMode, thread_number};
 use super::{Call, Machine, Status, Store, code};
-
-/// `CUstreamCaptureMode`: whose unsafe calls a capture forbids, and which captures a thread heeds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CaptureMode {
-    /// Every thread's.
-    Global,
-    /// Only this thread's.
-    ThreadLocal,
-    /// None.
-    Relaxed,
-}
-
-pub(super) struct Capture {
-    id: u64,
-    mode: CaptureMode,
-    thread: u64,
-    /// The stream that began it comes first.
-    members: Vec<StreamIndex>,
-}
 
 impl<S: Store> Machine<S> {
     pub fn begin_capture(&mut self, device: usize, handle: usize, mode: CaptureMode) -> Status<u64> {

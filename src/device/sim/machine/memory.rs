@@ -1,57 +1,7 @@
 //! Physical memory, reservations and mappings.
 
-use rustc_hash::FxHashMap;
-
-use super::ranges::RangeMap;
+use super::memory_state::{Mapping, Physical, Resources, Span};
 use super::{Call, GRANULE_BYTES, Machine, Status, Store, code};
-
-/// A run of physical bytes. Physical addresses are never used twice, and double as page handles.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    /// The first physical address.
-    pub start: u64,
-    /// The size.
-    pub bytes: u64,
-}
-
-/// What exists now, on all the devices of a simulation. All zero means that nothing has leaked.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Resources {
-    /// Pages and plain allocations.
-    pub physical: usize,
-    /// Page mappings and plain allocations.
-    pub mappings: usize,
-    /// Addresses reserved.
-    pub reserved_address_bytes: u64,
-    /// Events.
-    pub events: usize,
-}
-
-struct Physical {
-    device: usize,
-    bytes: u64,
-    charged_bytes: u64,
-    /// Its mappings, plus one while `has_handle`.
-    references: u32,
-    has_handle: bool,
-}
-
-#[derive(Clone, Copy)]
-struct Mapping {
-    physical: u64,
-    owner: usize,
-    /// One bit for each device that may read and write.
-    accessors: u64,
-    is_plain: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Memory {
-    physical: FxHashMap<u64, Physical>,
-    physical_end: u64,
-    mappings: RangeMap<Mapping>,
-    reservations: RangeMap<()>,
-}
 
 impl<S: Store> Machine<S> {
     /// Free and total bytes.
@@ -311,11 +261,5 @@ impl<S: Store> Machine<S> {
             self.drop_reference(mapping.physical);
             at += mapping_bytes;
         }
-    }
-}
-
-impl Memory {
-    fn page(&mut self, handle: u64) -> Option<&mut Physical> {
-        self.physical.get_mut(&handle).filter(|physical| physical.has_handle)
     }
 }

@@ -9,22 +9,23 @@ mod buffers;
 mod calls;
 mod captures;
 mod clock;
+mod counters;
 mod memory;
+mod memory_state;
 mod ranges;
+mod stream_state;
 mod streams;
 
-pub use calls::{Call, Counters};
-pub use captures::CaptureMode;
-pub use memory::{Resources, Span};
+pub use addresses::GRANULE_BYTES;
+pub use counters::{Call, Counters};
+pub use memory_state::{Resources, Span};
+pub use stream_state::CaptureMode;
 
 use addresses::AddressSpace;
-use buffers::Buffers;
-use calls::Fault;
-use memory::Memory;
-use streams::Streams;
+use counters::Fault;
+use memory_state::{Buffers, Memory};
+use stream_state::Streams;
 
-/// What page sizes and mapped addresses are multiples of.
-pub const GRANULE_BYTES: u64 = 2 << 20;
 /// Access rights are kept as one bit for each device.
 pub const DEVICES_MAX: usize = 64;
 /// Further violations are only counted.

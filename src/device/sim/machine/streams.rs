@@ -1,91 +1,13 @@
 //! Streams, events and the order of work.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use rustc_hash::FxHashMap;
-
-use super::captures::Capture;
 use super::clock::{Clock, StreamIndex};
+use super::stream_state::{Event, thread_number};
 use super::{Call, Machine, Status, Store, code};
 
 const LEGACY_HANDLE: usize = 1;
 const PER_THREAD_HANDLE: usize = 2;
 /// This many refused polls in a row, with nothing queued between them, count as a wait.
 const SPIN_POLLS: u32 = 3;
-
-#[derive(Default)]
-pub(super) struct StreamState {
-    pub device: usize,
-    /// Whether it synchronises with the legacy stream. Only the capture rules rely on that.
-    pub is_blocking: bool,
-    pub capture: Option<u64>,
-    pub ordered_after: Clock,
-    /// The newest tick of its work that the host knows to have finished.
-    finished: u64,
-    is_destroyed: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Event {
-    device: usize,
-    after: Clock,
-    /// The capture that it was last recorded in.
-    capture: Option<u64>,
-}
-
-#[derive(Default)]
-pub(super) struct Streams {
-    pub now: u64,
-    /// Starts with the legacy stream of each device.
-    pub all: Vec<StreamState>,
-    pub events: FxHashMap<u64, Event>,
-    pub captures: Vec<Capture>,
-    by_handle: FxHashMap<usize, StreamIndex>,
-    by_device_and_thread: FxHashMap<(usize, u64), StreamIndex>,
-    next_handle: usize,
-    spare_handles: Vec<usize>,
-    last_event: u64,
-    /// Since work was last queued.
-    refused_polls: Vec<(Clock, u32)>,
-}
-
-/// Tells threads apart, even while they run their thread-local destructors.
-pub(super) fn thread_number() -> u64 {
-    static THREADS: AtomicU64 = AtomicU64::new(0);
-    thread_local!(static NUMBER: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
-    NUMBER.with(|number| *number)
-}
-
-impl Streams {
-    pub fn new(devices: usize, first_handle: usize) -> Self {
-        let all = (0..devices).map(|device| StreamState { device, ..StreamState::default() }).collect();
-        Self { all, next_handle: first_handle, ..Self::default() }
-    }
-
-    /// Whether the host has seen `work` finish, leaving out what `waited_for` covers.
-    pub fn is_finished(&self, work: &Clock, waited_for: &Clock) -> bool {
-        work.entries().all(|(stream, tick)| tick <= self.all[stream].finished.max(waited_for.tick(stream)))
-    }
-
-    #[inline]
-    pub fn queue_work(&mut self, stream: StreamIndex) -> u64 {
-        self.refused_polls.clear();
-        self.now += 1;
-        self.all[stream].ordered_after.advance(stream, self.now);
-        self.now
-    }
-
-    fn add(&mut self, device: usize, is_blocking: bool) -> StreamIndex {
-        self.all.push(StreamState { device, is_blocking, ..StreamState::default() });
-        self.all.len() - 1
-    }
-
-    fn finish(&mut self, work: &Clock) {
-        for (stream, tick) in work.entries() {
-            self.all[stream].finished = self.all[stream].finished.max(tick);
-        }
-    }
-}
 
 impl<S: Store> Machine<S> {
     pub fn create_stream(&mut self, device: usize, is_blocking: bool) -> usize {
