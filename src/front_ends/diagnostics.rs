@@ -17,8 +17,8 @@ use crate::allocators::interface::{
 };
 use crate::device::Stream;
 use crate::device::kernels::Kernels;
-use crate::front_ends::global::{self, DEVICES_MAX, global};
-use crate::tools::debug::{DebugAllocator, MemoryFault};
+use crate::front_ends::service::{DEVICES_MAX, in_service};
+use crate::tools::debug::DebugAllocator;
 use crate::tools::record::{Recorder, write_recordings};
 
 /// A variable of its own, because a path may hold the characters that separate settings.
@@ -29,34 +29,15 @@ static DEVICES: [OnceCell<Diagnostics>; DEVICES_MAX] = [const { OnceCell::new() 
 /// Set once any device records because of the setting.
 static SNAPSHOT_PATH: OnceCell<PathBuf> = OnceCell::new();
 
-struct Diagnostics {
-    recorder: Recorder<'static>,
-    debug: Option<&'static DebugAllocator>,
+pub(super) struct Diagnostics {
+    pub recorder: Recorder<'static>,
+    pub debug: Option<&'static DebugAllocator>,
     reports_leaks: bool,
 }
 
-/// The recorder of a device's [process-wide allocator](global): scopes, leak reports and snapshots.
-///
-/// # Errors
-/// Those of [`global`].
-pub fn recorder(device: usize) -> Result<&'static Recorder<'static>> {
-    Ok(&diagnostics(device)?.recorder)
-}
-
-/// Waits for a device, checks the guards and the poison of every block of its [process-wide allocator](global),
-/// and returns the first 1,000 faults found since the last call. Each was also printed when it was found.
-///
-/// # Errors
-/// If the `debug` setting is off, or the driver fails. It must not be called during a graph capture.
-pub fn check_memory(device: usize) -> Result<Vec<MemoryFault>> {
-    diagnostics(device)?
-        .debug
-        .ok_or(Error::Unsupported("memory checks without the setting debug:True"))?
-        .check()
-}
-
-fn diagnostics(device: usize) -> Result<&'static Diagnostics> {
-    global(device).map(|_| DEVICES[device].wait())
+/// What [`install`] made for a device.
+pub(super) fn installed(device: usize) -> &'static Diagnostics {
+    DEVICES[device].wait()
 }
 
 /// Makes an allocator a device's for good. With none of the settings on, it is returned unwrapped.
@@ -98,7 +79,11 @@ fn snapshot_path() -> PathBuf {
 
 /// Nothing in a forked child or after a panic, where a lock may be held for ever.
 fn devices_in_service() -> impl Iterator<Item = (usize, &'static Diagnostics)> {
-    global::devices().filter_map(|device| Some((device, diagnostics(device).ok()?)))
+    DEVICES
+        .iter()
+        .enumerate()
+        .filter(|_| in_service())
+        .filter_map(|(device, slot)| Some((device, slot.get()?)))
 }
 
 fn write_snapshot(path: &Path) {

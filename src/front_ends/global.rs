@@ -2,7 +2,7 @@
 //! still works while the process exits.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use once_cell::sync::OnceCell;
 
@@ -11,27 +11,15 @@ use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::Allocator;
 use crate::allocators::pass_through::PassThrough;
 use crate::allocators::pool::Pool;
-use crate::device::DeviceError;
-use crate::front_ends::diagnostics;
-pub use crate::front_ends::diagnostics::recorder;
-
-/// One bit of [`CREATED`] for each.
-pub(crate) const DEVICES_MAX: usize = u64::BITS as usize;
+use crate::front_ends::diagnostics::{self, Diagnostics};
+pub(crate) use crate::front_ends::service::{DEVICES_MAX, Shutdown, check_in_service, shut_down};
+use crate::front_ends::service::{in_service, watch_for_forks};
+use crate::tools::debug::MemoryFault;
+use crate::tools::record::Recorder;
 
 static ALLOCATORS: [OnceCell<&dyn Allocator>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
 /// Bit `i` is set before the allocator of device `i` hands out its first block.
 static CREATED: AtomicU64 = AtomicU64::new(0);
-/// 0, or the [`Shutdown`] after which no allocator may be entered.
-static SHUTDOWN: AtomicU8 = AtomicU8::new(0);
-
-/// Why the allocators are out of service for good.
-#[derive(Clone, Copy)]
-pub(crate) enum Shutdown {
-    /// This is a forked child: a lock may be held by a thread that it lacks, and CUDA does not survive a fork.
-    Forked = 1,
-    /// A call panicked, perhaps with its books half updated. Going on could hand out live memory.
-    Panicked,
-}
 
 /// The process-wide allocator of a device, shared with the C interface and with PyTorch.
 ///
@@ -46,6 +34,30 @@ pub fn global(device: usize) -> Result<&'static dyn Allocator> {
         Some(allocator) if in_service() => Ok(*allocator),
         _ => create_once(device),
     }
+}
+
+/// The recorder of a device's [process-wide allocator](global): scopes, leak reports and snapshots.
+///
+/// # Errors
+/// Those of [`global`].
+pub fn recorder(device: usize) -> Result<&'static Recorder<'static>> {
+    Ok(&diagnostics_of(device)?.recorder)
+}
+
+/// Waits for a device, checks the guards and the poison of every block of its [process-wide allocator](global),
+/// and returns the first 1,000 faults found since the last call. Each was also printed when it was found.
+///
+/// # Errors
+/// If the `debug` setting is off, or the driver fails. It must not be called during a graph capture.
+pub fn check_memory(device: usize) -> Result<Vec<MemoryFault>> {
+    diagnostics_of(device)?
+        .debug
+        .ok_or(Error::Unsupported("memory checks without the setting debug:True"))?
+        .check()
+}
+
+fn diagnostics_of(device: usize) -> Result<&'static Diagnostics> {
+    global(device).map(|_| diagnostics::installed(device))
 }
 
 #[cold]
@@ -123,39 +135,4 @@ fn search_owner(address: u64) -> Result<usize> {
         }
     }
     Err(Error::UnknownAddress(address))
-}
-
-/// Makes every later call fail without entering an allocator.
-pub(crate) fn shut_down(reason: Shutdown) {
-    SHUTDOWN.store(reason as u8, Ordering::Relaxed);
-}
-
-#[inline]
-fn in_service() -> bool {
-    SHUTDOWN.load(Ordering::Relaxed) == 0
-}
-
-/// Fails once the allocators have been [shut down](shut_down).
-pub(crate) fn check_in_service() -> Result<()> {
-    let cause = match SHUTDOWN.load(Ordering::Relaxed) {
-        0 => return Ok(()),
-        reason if reason == Shutdown::Forked as u8 => {
-            "this process was forked after its parent used CUDA; start it with exec or spawn instead"
-        }
-        _ => "cudapool stopped after an internal error",
-    };
-    Err(DeviceError::Unavailable(cause.into()).into())
-}
-
-// Not a `Once`: a child that is forked while another thread is inside one would wait for ever.
-fn watch_for_forks() {
-    static WATCHING: AtomicBool = AtomicBool::new(false);
-    extern "C" fn in_child() {
-        shut_down(Shutdown::Forked);
-    }
-    if !WATCHING.load(Ordering::Acquire) {
-        // SAFETY: the handler only stores to an atomic, which is allowed after a fork, and may run twice.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-        WATCHING.store(true, Ordering::Release);
-    }
 }

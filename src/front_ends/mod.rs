@@ -5,3 +5,4 @@ pub mod diagnostics;
 pub mod ffi;
 pub mod global;
 pub mod interpose;
+mod service;
