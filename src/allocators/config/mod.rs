@@ -17,7 +17,6 @@ pub use builder::ConfigBuilder;
 pub use options::OptionSpec;
 pub use settings::{Setting, Settings};
 pub use values::Config;
-pub(crate) use values::DEFAULT_MAX_WASTE;
 
 use crate::allocators::error::{Error, Result};
 

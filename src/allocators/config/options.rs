@@ -119,9 +119,10 @@ options! {
         per_process_memory_fraction(f64) => memory_fraction: Share::Closed, Some("2.10");
         /// The pool holds at most this much. With a memory fraction too, the lower limit applies.
         memory_limit_mb(u64) => memory_limit_bytes: Unset(Mebibytes { least: 1 }), None;
-        /// The share by which held memory may exceed peak live memory before idle pages move to where they are
-        /// needed. More means fewer driver calls. `off` (in Rust, `None`) moves pages only to avoid failing.
-        max_waste(Option<f64>) => max_waste: OrOff(Share::Closed), None;
+        /// Unset, the pool moves idle pages only while that costs fewer driver calls than PyTorch's expandable
+        /// segments would make. A share is a budget, kept whatever it costs in calls: pages move once held memory
+        /// exceeds peak live memory by that much. `off` (in Rust, `None`) moves pages only to avoid failing.
+        max_waste(Option<f64>) => max_waste: Unset(OrOff(Share::Closed)), None;
         /// `False` forbids all moving of pages, so that no page is ever reached through a second address.
         move_pages(bool) => move_pages: Flag, None;
         /// `False` is PyTorch's own rule: memory leaves a stream only after a wait for the device. It is for programs

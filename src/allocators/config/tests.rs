@@ -50,7 +50,7 @@ fn the_builder_sets_every_field_that_a_string_does() {
         roundup_divisions: [4; 16],
         memory_fraction: 0.75,
         memory_limit_bytes: Some(1000 * MIB),
-        max_waste: None,
+        max_waste: Some(None),
         move_pages: false,
         cross_stream_waits: false,
         check_streams: true,
@@ -59,6 +59,15 @@ fn the_builder_sets_every_field_that_a_string_does() {
     assert_eq!(built, expected);
     assert_eq!(built.to_string().parse(), Ok(expected));
     assert_eq!(Config::default().to_string(), "");
+}
+
+#[test]
+fn max_waste_is_unset_a_share_or_off() {
+    for (text, meaning) in [("", None), ("max_waste:0.018", Some(Some(0.018))), ("max_waste:off", Some(None))]
+    {
+        let config: Config = text.parse().unwrap();
+        assert_eq!((config.max_waste, config.to_string().as_str()), (meaning, text));
+    }
 }
 
 #[test]

@@ -2,9 +2,6 @@
 
 use crate::support::units::MIB;
 
-/// Just under 2%, which leaves room for the pages that live blocks strand.
-pub(crate) const DEFAULT_MAX_WASTE: f64 = 0.018;
-
 /// An allocator's settings.
 ///
 /// They come from [`Config::builder`], from [`Config::from_env`], or from a string in PyTorch's
@@ -22,8 +19,8 @@ pub(crate) const DEFAULT_MAX_WASTE: f64 = 0.018;
 pub struct Config {
     /// `None`: pages for the pool where the device has them, plain segments for the model of PyTorch.
     pub(crate) expandable_segments: Option<bool>,
-    /// `None` is `off`.
-    pub(crate) max_waste: Option<f64>,
+    /// `None`: pages move while that saves driver calls. `Some(None)` is `off`.
+    pub(crate) max_waste: Option<Option<f64>>,
     pub(crate) move_pages: bool,
     pub(crate) cross_stream_waits: bool,
     pub(crate) share_streams: bool,
@@ -51,7 +48,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             expandable_segments: None,
-            max_waste: Some(DEFAULT_MAX_WASTE),
+            max_waste: None,
             move_pages: true,
             cross_stream_waits: true,
             share_streams: true,

@@ -1,8 +1,9 @@
 //! How much the pool may hold: the hard limit, and the waste budget beneath it.
 
-use crate::allocators::config::{Config, DEFAULT_MAX_WASTE};
+use crate::allocators::config::Config;
 use crate::support::units::MIB;
 
+const DEFAULT_MAX_WASTE: f64 = 0.018;
 /// Held memory may pass its budget by this much, so that a small job is not squeezed.
 const SLACK_BYTES: u64 = 16 * MIB;
 /// Small blocks get more, as a move or a wait for their sake would save next to nothing.
@@ -32,7 +33,7 @@ impl Budget {
         let mut budget = Self {
             device_total_bytes,
             limit_bytes: 0,
-            max_waste: config.max_waste,
+            max_waste: config.max_waste.unwrap_or(Some(DEFAULT_MAX_WASTE)),
             collection_threshold: config.garbage_collection_threshold,
             live_bytes: 0,
             live_bytes_peak: 0,
