@@ -8,14 +8,22 @@ use std::path::Path;
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use cudapool::internal::compare::usual_contenders;
+use cudapool::internal::compare::{card_bytes, usual_contenders};
 use cudapool::internal::replay::{Setup, Start, replay};
 use cudapool::internal::scenario::SCENARIOS;
 use cudapool::internal::tune::tune;
 use cudapool::internal::{Action, GIB, Settings, Trace};
 
-const RECORDED: [&str; 7] =
-    ["gpt2_fixed", "llama_generate", "llama_lora", "llama_sft", "moe", "resnet_notebook", "vit_streams"];
+const RECORDED: [&str; 8] = [
+    "gpt2_fixed",
+    "llama_fsdp",
+    "llama_generate",
+    "llama_lora",
+    "llama_sft",
+    "moe",
+    "resnet_notebook",
+    "vit_streams",
+];
 
 fn open(name: &str) -> Trace {
     Trace::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("traces/{name}.pickle.gz"))).unwrap()
@@ -37,7 +45,8 @@ fn bench_replays(criterion: &mut Criterion, name: &str, trace: &Trace) {
     group.throughput(Throughput::Elements(operations as u64)).sample_size(10);
     for (label, (policy, config)) in ["pytorch", "expandable", "cudapool"].into_iter().zip(usual_contenders())
     {
-        let setup = Setup { start: Start::Cold, ..Setup::new(policy, config) };
+        let setup = Setup { start: Start::Cold, ..Setup::new(policy, config) }
+            .on(card_bytes(history.peak_live_bytes));
         let mut has_reported = false;
         group.bench_function(label, |bencher| {
             if !std::mem::replace(&mut has_reported, true) {

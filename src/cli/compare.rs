@@ -10,7 +10,7 @@ use super::input::{SCENARIO_PREFIX, choose_device, load_trace};
 use super::replay_options::{ReplayOptions, check_modelled};
 use super::{Exit, output, progress};
 use crate::allocators::config::Settings;
-use crate::simulator::compare::{Score, score, usual_contenders};
+use crate::simulator::compare::{Score, card_bytes, score, usual_contenders};
 use crate::simulator::replay::{Policy, Setup, Start};
 use crate::simulator::scenario::SCENARIOS;
 use crate::simulator::trace::Trace;
@@ -22,6 +22,8 @@ use crate::support::units::Bytes;
   cudapool compare
   cudapool compare snapshot.pickle --conf max_split_size_mb:128 --conf expandable_segments:True
   cudapool compare scenario:kv-cache,batch=32,seed=7 --capacity 8GiB
+
+Without --capacity, each trace gets the smallest real card with 15% to spare over its live memory.
 
 Exit codes: 0 some allocator completes each trace, 1 there is a trace that none does, 2 bad arguments or input.")]
 pub struct Arguments {
@@ -87,6 +89,7 @@ fn compare(arguments: &Arguments, path: &Path, trace: &Trace) -> anyhow::Result<
     let bar = progress::bar("replaying", setups.len() as u64);
     let starts_late = !history.older_buffers.is_empty();
     let row = |setup: Setup| {
+        let setup = setup.on(options.capacity.unwrap_or(card_bytes(history.peak_live_bytes)));
         let score = score(trace, history, &setup)?;
         bar.inc(1);
         let driver_seconds = options.costs.time(&score.outcome.counters).as_secs_f64();
@@ -144,6 +147,7 @@ impl Row {
             "device": self.device,
             "policy": self.setup.policy,
             "conf": self.setup.config.to_string(),
+            "capacity_bytes": self.setup.capacity_bytes,
             "fits": outcome.fits(),
             "peak_live_bytes": outcome.peak_live_bytes,
             "peak_reserved_bytes": outcome.peak_reserved_bytes(),
@@ -157,7 +161,7 @@ impl Row {
     }
 
     /// Figures of a replay that stopped early would only mislead.
-    fn cells(&self, is_first: bool) -> [String; 9] {
+    fn cells(&self, is_first: bool) -> [String; 10] {
         let outcome = &self.score.outcome;
         let once = |text: String| if is_first { text } else { String::new() };
         let if_fits = |text: String| if outcome.fits() { text } else { "-".to_owned() };
@@ -173,6 +177,7 @@ impl Row {
                     .to_owned(),
             ),
             format!("{} {}", self.setup.policy, self.setup.config).trim_end().to_owned(),
+            once(self.setup.capacity_bytes.map_or(String::new(), |bytes| Bytes(bytes).to_string())),
             once(Bytes(outcome.peak_live_bytes).to_string()),
             if outcome.fits() { Bytes(held_bytes).to_string() } else { "no fit".to_owned() },
             if_fits(format!("{:.1}%", 100.0 * outcome.excess(held_bytes))),
@@ -185,7 +190,8 @@ impl Row {
 }
 
 fn table(groups: &[Vec<Row>]) -> String {
-    let header = ["trace", "allocator", "live", "held", "waste", "min device", "calls", "stall", "waits"];
+    let header =
+        ["trace", "allocator", "device", "live", "held", "waste", "min device", "calls", "stall", "waits"];
     let rows =
         groups.iter().flat_map(|rows| rows.iter().enumerate().map(|(index, row)| row.cells(index == 0)));
     output::table(std::iter::once(header.map(str::to_owned)).chain(rows), 2)

@@ -116,8 +116,20 @@ fn compare_adds_settings_to_the_allocators_that_take_them() {
 }
 
 #[test]
+fn compare_takes_the_smallest_real_card_with_room_to_spare() {
+    for (live, card_gib) in [("1", 8), ("6.9GiB", 8), ("7GiB", 12), ("100GiB", 141), ("200GiB", 230)] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("op,id,size\nalloc,a,{live}\n")).unwrap();
+        let (_, result) = object(&format!("compare {} --policy pytorch", file.path().display()));
+        assert_eq!(result["results"][0]["capacity_bytes"], card_gib * GIB, "{live}");
+    }
+    let (_, result) = object("compare scenario:pinned --policy pytorch");
+    assert_eq!([0, 1].map(|row| result["results"][row]["fits"].clone()), [false, true]);
+}
+
+#[test]
 fn compare_lists_the_scenarios() {
-    assert_eq!(object("compare --list").1["scenarios"].as_array().unwrap().len(), 9);
+    assert_eq!(object("compare --list").1["scenarios"].as_array().unwrap().len(), 15);
     assert!(text("compare --list").1.contains("steps=256,batch=64"));
 }
 

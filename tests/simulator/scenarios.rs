@@ -1,7 +1,9 @@
 //! The built-in scenarios show what they are named for.
 
+use cudapool::internal::compare::card_bytes;
 use cudapool::internal::replay::{Policy, smallest_device_bytes};
 use cudapool::internal::scenario::{SCENARIOS, Scenario};
+use cudapool::internal::{GIB, MIB};
 
 use crate::{run, scenario, setup};
 
@@ -41,6 +43,22 @@ fn only_the_leak_grows_with_its_steps() {
         peak(4) - peak(3)
     };
     assert_eq!((growth("steady"), growth("leak")), (0, 8 * 1024 * 2048 * 2));
+}
+
+#[test]
+fn the_long_programs_have_the_sizes_of_real_ones() {
+    for (name, peak_mib, card_gib) in [
+        ("keep-outputs", 6_700..6_710, 8),
+        ("keep-varying-outputs", 9_600..9_900, 12),
+        ("graph-network", 2_700..3_100, 8),
+        ("serving", 20_000..23_500, 32),
+        ("long-generation", 19_800..19_810, 24),
+        ("empty-every-step", 5_060..5_110, 8),
+    ] {
+        let peak_bytes = scenario(name).devices[0].peak_live_bytes;
+        assert!(peak_mib.contains(&(peak_bytes / MIB)), "{name}: {}", peak_bytes / MIB);
+        assert_eq!(card_bytes(peak_bytes), card_gib * GIB, "{name}");
+    }
 }
 
 #[test]

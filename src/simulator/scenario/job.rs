@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Parameters;
+use super::parameters::Parameters;
 use crate::simulator::trace::{BufferId, ProgramBuilder, ReadErrorKind, StackId};
 
 pub type Done<T = ()> = Result<T, ReadErrorKind>;

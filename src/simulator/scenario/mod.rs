@@ -1,13 +1,14 @@
 //! Seeded workloads that fragment memory in the ways that real ones do.
 
 mod job;
+mod parameters;
+mod patterns;
 mod programs;
 
-use std::fmt;
 use std::str::FromStr;
 
 use job::{Done, Job};
-pub use programs::SCENARIOS;
+pub use parameters::Parameters;
 
 use crate::simulator::trace::{ReadErrorKind, Trace};
 
@@ -60,49 +61,107 @@ impl FromStr for Scenario {
     }
 }
 
-/// The sizes of a scenario's transformer and of its work. `Display` gives the `key=value` pairs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Parameters {
-    seed: u64,
-    /// Training steps, generated tokens or experiments.
-    steps: u64,
-    batch: u64,
-    /// The tokens in a text, or the most that there can be.
-    length: u64,
-    layers: u64,
-    width: u64,
-    experts: u64,
-    streams: u64,
-}
+const USUAL: Parameters = Parameters {
+    seed: 1,
+    steps: 12,
+    batch: 8,
+    length: 1024,
+    layers: 12,
+    width: 2048,
+    experts: 1,
+    streams: 1,
+};
 
-impl Parameters {
-    /// Each with its name and its largest value. Those keep every size far below 2^60.
-    fn fields(&mut self) -> [(&'static str, &mut u64, u64); 8] {
-        [
-            ("steps", &mut self.steps, 1 << 16),
-            ("batch", &mut self.batch, 1 << 12),
-            ("length", &mut self.length, 1 << 20),
-            ("layers", &mut self.layers, 1 << 10),
-            ("width", &mut self.width, 1 << 16),
-            ("experts", &mut self.experts, 1 << 8),
-            ("streams", &mut self.streams, 1 << 6),
-            ("seed", &mut self.seed, u64::MAX),
-        ]
-    }
-
-    fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
-        let names = self.fields().map(|field| field.0).join(", ");
-        let (_, field, most) = (self.fields().into_iter().find(|field| field.0 == key))
-            .ok_or_else(|| format!("{key:?} is not a parameter; there are {names}"))?;
-        let least = u64::from(key != "seed");
-        *field = (value.parse().ok().filter(|number| (least..=most).contains(number)))
-            .ok_or_else(|| format!("{key} must be a whole number from {least} to {most}"))?;
-        Ok(())
-    }
-}
-
-impl fmt::Display for Parameters {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&{ *self }.fields().map(|(name, value, _)| format!("{name}={value}")).join(","))
-    }
-}
+/// Every scenario, with its default parameters.
+pub static SCENARIOS: [Scenario; 15] = [
+    Scenario {
+        name: "steady",
+        summary: "Training with the same shapes at every step",
+        parameters: USUAL,
+        write: programs::steady,
+    },
+    Scenario {
+        name: "varying-lengths",
+        summary: "Training on batches that are padded to their longest text",
+        parameters: Parameters { steps: 32, length: 2048, ..USUAL },
+        write: programs::varying_lengths,
+    },
+    Scenario {
+        name: "kv-cache",
+        summary: "Generation whose key-value cache is copied to grow by a token at each step",
+        parameters: Parameters { steps: 256, batch: 64, length: 512, ..USUAL },
+        write: programs::kv_cache,
+    },
+    Scenario {
+        name: "experts",
+        summary: "A mixture of experts, each of which gets another number of tokens at every step",
+        parameters: Parameters { batch: 16, layers: 8, width: 1024, experts: 8, ..USUAL },
+        write: programs::steady,
+    },
+    Scenario {
+        name: "streams",
+        summary: "Training, with side streams that load the batches and take turns to evaluate",
+        parameters: Parameters { streams: 3, ..USUAL },
+        write: programs::streams,
+    },
+    Scenario {
+        name: "notebook",
+        summary: "A notebook that trains the last layers, unfreezes the rest, and resizes its inputs",
+        parameters: USUAL,
+        write: programs::notebook,
+    },
+    Scenario {
+        name: "experiments",
+        summary: "One model after another, each built while the one before is still referenced",
+        parameters: Parameters { steps: 6, ..USUAL },
+        write: programs::experiments,
+    },
+    Scenario {
+        name: "leak",
+        summary: "Training that keeps one output from every step",
+        parameters: Parameters { steps: 48, layers: 6, ..USUAL },
+        write: programs::leak,
+    },
+    Scenario {
+        name: "pinned",
+        summary: "Small results that land in huge idle segments, so that those can never be given back",
+        parameters: Parameters { steps: 6, ..USUAL },
+        write: programs::pinned,
+    },
+    Scenario {
+        name: "keep-outputs",
+        summary: "Batch inference with fixed shapes that keeps a small result of every batch",
+        parameters: Parameters { steps: 3300, batch: 256, length: 512, layers: 2, width: 768, ..USUAL },
+        write: patterns::keep_outputs,
+    },
+    Scenario {
+        name: "keep-varying-outputs",
+        summary: "The same with batches of varying length",
+        parameters: Parameters { steps: 3500, batch: 150, layers: 16, width: 1024, ..USUAL },
+        write: patterns::keep_varying_outputs,
+    },
+    Scenario {
+        name: "graph-network",
+        summary: "Training on sampled subgraphs, where every size changes at every step",
+        parameters: Parameters { steps: 1500, batch: 50, layers: 3, width: 1024, ..USUAL },
+        write: patterns::graph_network,
+    },
+    Scenario {
+        name: "serving",
+        summary: "A server whose requests have random sizes and stay for random times",
+        parameters: Parameters { steps: 10_000, batch: 20, length: 25_600, layers: 32, width: 4096, ..USUAL },
+        write: patterns::serving,
+    },
+    Scenario {
+        name: "long-generation",
+        summary: "A long generation with a large model, which copies its cache at each token",
+        parameters: Parameters { steps: 543, batch: 16, length: 256, layers: 32, width: 4096, ..USUAL },
+        write: patterns::long_generation,
+    },
+    Scenario {
+        name: "empty-every-step",
+        summary: "Training that empties the cache after each step",
+        parameters: Parameters { steps: 20, batch: 6, layers: 24, width: 1024, ..USUAL },
+        write: patterns::empty_every_step,
+    },
+];

@@ -1,88 +1,19 @@
-//! The built-in scenarios.
+//! The scenarios that imitate a transformer tensor by tensor.
 
 use super::job::{Done, Job};
-use super::{Parameters, Scenario};
+use super::parameters::Parameters;
 use crate::support::units::MIB;
-
-const USUAL: Parameters = Parameters {
-    seed: 1,
-    steps: 12,
-    batch: 8,
-    length: 1024,
-    layers: 12,
-    width: 2048,
-    experts: 1,
-    streams: 1,
-};
-
-/// Every scenario, with its default parameters.
-pub static SCENARIOS: [Scenario; 9] = [
-    Scenario {
-        name: "steady",
-        summary: "Training with the same shapes at every step",
-        parameters: USUAL,
-        write: steady,
-    },
-    Scenario {
-        name: "varying-lengths",
-        summary: "Training on batches that are padded to their longest text",
-        parameters: Parameters { steps: 32, length: 2048, ..USUAL },
-        write: varying_lengths,
-    },
-    Scenario {
-        name: "kv-cache",
-        summary: "Generation whose key-value cache is copied to grow by a token at each step",
-        parameters: Parameters { steps: 256, batch: 64, length: 512, ..USUAL },
-        write: kv_cache,
-    },
-    Scenario {
-        name: "experts",
-        summary: "A mixture of experts, each of which gets another number of tokens at every step",
-        parameters: Parameters { batch: 16, layers: 8, width: 1024, experts: 8, ..USUAL },
-        write: steady,
-    },
-    Scenario {
-        name: "streams",
-        summary: "Training, with side streams that load the batches and take turns to evaluate",
-        parameters: Parameters { streams: 3, ..USUAL },
-        write: streams,
-    },
-    Scenario {
-        name: "notebook",
-        summary: "A notebook that trains the last layers, unfreezes the rest, and resizes its inputs",
-        parameters: USUAL,
-        write: notebook,
-    },
-    Scenario {
-        name: "experiments",
-        summary: "One model after another, each built while the one before is still referenced",
-        parameters: Parameters { steps: 6, ..USUAL },
-        write: experiments,
-    },
-    Scenario {
-        name: "leak",
-        summary: "Training that keeps one output from every step",
-        parameters: Parameters { steps: 48, layers: 6, ..USUAL },
-        write: leak,
-    },
-    Scenario {
-        name: "pinned",
-        summary: "Small results that land in huge idle segments, so that those can never be given back",
-        parameters: Parameters { steps: 6, ..USUAL },
-        write: pinned,
-    },
-];
 
 fn tokens(job: &Job) -> u64 {
     job.parameters.batch * job.parameters.length
 }
 
-fn steady(job: &mut Job) -> Done {
+pub fn steady(job: &mut Job) -> Done {
     let mut model = job.load_model()?;
     (0..job.parameters.steps).try_for_each(|_| job.train(&mut model, tokens(job)))
 }
 
-fn varying_lengths(job: &mut Job) -> Done {
+pub fn varying_lengths(job: &mut Job) -> Done {
     let mut model = job.load_model()?;
     (0..job.parameters.steps).try_for_each(|_| {
         let length = job.text_length();
@@ -90,7 +21,7 @@ fn varying_lengths(job: &mut Job) -> Done {
     })
 }
 
-fn kv_cache(job: &mut Job) -> Done {
+pub fn kv_cache(job: &mut Job) -> Done {
     let Parameters { steps, batch, layers, .. } = job.parameters;
     let model = job.load_model()?;
     let prompt_length = job.text_length();
@@ -106,7 +37,7 @@ fn kv_cache(job: &mut Job) -> Done {
     Ok(())
 }
 
-fn streams(job: &mut Job) -> Done {
+pub fn streams(job: &mut Job) -> Done {
     let mut model = job.load_model()?;
     let side_streams = job.parameters.streams - 1;
     for step in 0..job.parameters.steps {
@@ -124,7 +55,7 @@ fn streams(job: &mut Job) -> Done {
     Ok(())
 }
 
-fn notebook(job: &mut Job) -> Done {
+pub fn notebook(job: &mut Job) -> Done {
     let Parameters { steps, batch, length, layers, .. } = job.parameters;
     let mut model = job.load_model()?;
     for (first_trained_layer, length) in
@@ -138,7 +69,7 @@ fn notebook(job: &mut Job) -> Done {
     Ok(())
 }
 
-fn experiments(job: &mut Job) -> Done {
+pub fn experiments(job: &mut Job) -> Done {
     let Parameters { steps, batch, length, width, .. } = job.parameters;
     let mut previous = None;
     for _ in 0..steps {
@@ -152,7 +83,7 @@ fn experiments(job: &mut Job) -> Done {
     Ok(())
 }
 
-fn leak(job: &mut Job) -> Done {
+pub fn leak(job: &mut Job) -> Done {
     let mut model = job.load_model()?;
     (0..job.parameters.steps).try_for_each(|_| {
         job.train(&mut model, tokens(job))?;
@@ -161,7 +92,7 @@ fn leak(job: &mut Job) -> Done {
 }
 
 /// Each result is cut from an idle scratch segment, whose rest is then too small for the next scratch tensor.
-fn pinned(job: &mut Job) -> Done {
+pub fn pinned(job: &mut Job) -> Done {
     let mut scratch_bytes = 64 * job.row_bytes(tokens(job));
     for _ in 0..job.parameters.steps {
         let scratch = job.allocate("scratch", scratch_bytes)?;
