@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 
-use super::TieBreak;
+pub use super::free_set::BlockId;
 use super::free_set::{Entry, FreeSet};
+use super::tie_break::TieBreak;
 use crate::allocators::interface::PoolId;
 use crate::device::{PageHandle, Stream};
-
-pub type BlockId = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::TieBreak;
 use super::blocks::{BlockId, Blocks, Owner, Segment, Shelf, State};
+use super::tie_break::TieBreak;
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, OutOfMemory, Result};
 use crate::allocators::interface::{

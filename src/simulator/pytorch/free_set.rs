@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::blocks::BlockId;
+pub type BlockId = u32;
 
 /// Most blocks leave the set again within a few operations, and so never reach the tree.
 const RECENT_MAX: usize = 8;

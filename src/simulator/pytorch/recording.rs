@@ -4,9 +4,9 @@
 
 use std::ops::Range;
 
-use super::PytorchModel;
 use super::blocks::{BlockId, Owner, State};
 use super::cache::Cache;
+use super::model::PytorchModel;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{Allocation, PoolId};
 use crate::device::Stream;

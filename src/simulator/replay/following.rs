@@ -2,26 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::outcome::{Agreement, Outcome, Watcher};
 use super::player::Player;
-use super::{Outcome, Setup, Watcher};
+use super::setup::Setup;
 use crate::allocators::config::Config;
 use crate::allocators::error::Result;
 use crate::allocators::interface::{Allocator, PoolMemory, SMALL_BYTES_MAX, rounded_bytes};
 use crate::simulator::pytorch::{PytorchModel, RecordedSegment, TieBreak};
 use crate::simulator::trace::{Action, Buffer, DeviceTrace, PoolIndex, Segment, StreamIndex};
-
-/// How closely the model of PyTorch matched a recording.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Agreement {
-    /// The allocations that were replayed.
-    pub allocations: u64,
-    /// Those that the model put at their recorded addresses.
-    pub allocations_matched: u64,
-    /// The most that the recorded allocator held.
-    pub recorded_peak_reserved_bytes: u64,
-    /// The rule that was followed.
-    pub tie_break: TieBreak,
-}
 
 /// A snapshot does not name its release, so each is tried, with room to spare: on a device of another size the
 /// layout parts from the recording anyway. `None` if the recorded start cannot be rebuilt.

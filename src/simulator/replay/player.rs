@@ -1,6 +1,7 @@
 //! Turning events into calls of an allocator.
 
-use super::{Failure, Outcome, Setup, Start, Step, Watcher};
+use super::outcome::{Failure, Outcome, Step, Watcher};
+use super::setup::{Setup, Start};
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{Allocation, Allocator, PoolScope};
 use crate::device::{SimDevice, Stream};

@@ -1,0 +1,164 @@
+//! The model behind the `Allocator` trait.
+
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use parking_lot::Mutex;
+
+use super::blocks::{Block, State};
+use super::cache::Cache;
+use super::tie_break::TieBreak;
+use crate::allocators::config::Config;
+use crate::allocators::error::{Error, Result};
+use crate::allocators::interface::{
+    Allocation, Allocator, BlockSnapshot, BlockState, PoolId, PoolMemory, PoolScope, SegmentSnapshot,
+    Snapshot, Stats,
+};
+use crate::device::{SimDevice, Stream};
+
+/// PyTorch's allocator for one simulated device.
+pub struct PytorchModel {
+    pub(super) state: Mutex<Shared>,
+}
+
+pub(super) struct Shared {
+    pub cache: Cache,
+    /// Oldest first, each with the thread that opened it.
+    scopes: Vec<(PoolId, PoolScope, ThreadId)>,
+}
+
+impl PytorchModel {
+    /// Only the settings that PyTorch has take effect, and `expandable_segments` is off unless it is set.
+    pub fn new(device: &SimDevice, config: Config, tie_break: TieBreak) -> Result<Self> {
+        let cache = Cache::new(Arc::new(device.clone()), config, tie_break)?;
+        Ok(Self { state: Mutex::new(Shared { cache, scopes: Vec::new() }) })
+    }
+}
+
+impl Allocator for PytorchModel {
+    fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
+        if bytes == 0 {
+            return Ok(Allocation::at(0));
+        }
+        let Shared { cache, scopes } = &mut *self.state.lock();
+        let scope = scopes.iter().rfind(|(_, scope, opener)| match scope {
+            PoolScope::Capture(capturing) => *capturing == stream,
+            PoolScope::CurrentThread => *opener == thread::current().id(),
+            PoolScope::Filter(includes) => includes(stream),
+        });
+        let pool = scope.map_or(PoolId::GENERAL, |scope| scope.0);
+        cache.allocate(bytes, stream, pool, !scopes.is_empty()).map(Allocation::at)
+    }
+
+    fn free(&self, allocation: Allocation) -> Result<()> {
+        if allocation.address() == 0 { Ok(()) } else { self.state.lock().cache.free(allocation.address()) }
+    }
+
+    fn record_stream(&self, address: u64, stream: Stream) -> Result<()> {
+        if address == 0 { Ok(()) } else { self.state.lock().cache.record_stream(address, stream) }
+    }
+
+    fn empty_cache(&self) -> Result<()> {
+        let Shared { cache, scopes } = &mut *self.state.lock();
+        if scopes.is_empty() { Ok(cache.release_everything()?) } else { Ok(()) }
+    }
+
+    fn stats(&self) -> Stats {
+        let cache = &self.state.lock().cache;
+        let mut stats = cache.stats.clone();
+        stats.largest_free_block_bytes = cache.largest_free_block_bytes();
+        stats.limit_bytes = cache.cap_bytes().unwrap_or(cache.device_bytes);
+        for block in cache.blocks.iter().filter(|block| block.state == State::Free) {
+            if !block.is_whole_segment() && !cache.blocks.is_expandable(block) {
+                let is_small = cache.blocks.owner(block).is_small;
+                stats.inactive_split_blocks.increase(is_small, 1);
+                stats.inactive_split_bytes.increase(is_small, block.bytes);
+            }
+        }
+        stats
+    }
+
+    fn reset_peaks(&self) {
+        self.state.lock().cache.stats.reset_peaks();
+    }
+
+    fn reset_totals(&self) {
+        self.state.lock().cache.stats.reset_totals();
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let cache = &self.state.lock().cache;
+        let mut mapped: Vec<&Block> =
+            cache.blocks.iter().filter(|block| block.state != State::Unmapped).collect();
+        mapped.sort_by_key(|block| block.address);
+        let runs = mapped.chunk_by(|a, b| a.segment == b.segment && a.address + a.bytes == b.address);
+        let segments = runs.map(|run| {
+            let owner = cache.blocks.owner(run[0]);
+            let stream = owner.stream.snapshot_id();
+            SegmentSnapshot {
+                address: run[0].address,
+                bytes: run.iter().map(|block| block.bytes).sum(),
+                stream,
+                pool: owner.pool,
+                is_small: owner.is_small,
+                is_expandable: cache.blocks.is_expandable(run[0]),
+                blocks: run.iter().map(|block| block_snapshot(block, stream)).collect(),
+            }
+        });
+        Snapshot { device: cache.device.ordinal(), segments: segments.collect() }
+    }
+
+    fn set_memory_fraction(&self, fraction: f64) -> Result<()> {
+        if !(0.0..=1.0).contains(&fraction) {
+            return Err(Error::InvalidArgument(format!("the memory fraction {fraction} is not from 0 to 1")));
+        }
+        self.state.lock().cache.config.memory_fraction = fraction;
+        Ok(())
+    }
+
+    fn retain_pool(&self, id: PoolId, memory: PoolMemory) -> Result<()> {
+        if id == PoolId::GENERAL || !matches!(memory, PoolMemory::Default) {
+            return Err(Error::Unsupported("this kind of private pool"));
+        }
+        *self.state.lock().cache.pool_users.entry(id).or_default() += 1;
+        Ok(())
+    }
+
+    fn begin_pool(&self, id: PoolId, scope: PoolScope) -> Result<()> {
+        self.retain_pool(id, PoolMemory::Default)?;
+        self.state.lock().scopes.push((id, scope, thread::current().id()));
+        Ok(())
+    }
+
+    fn end_pool(&self, id: PoolId) -> Result<()> {
+        let scopes = &mut self.state.lock().scopes;
+        scopes.remove(scopes.iter().rposition(|scope| scope.0 == id).ok_or(Error::UnknownPool(id))?);
+        Ok(())
+    }
+
+    fn release_pool(&self, id: PoolId) -> Result<()> {
+        let users = &mut self.state.lock().cache.pool_users;
+        let others = users.remove(&id).ok_or(Error::UnknownPool(id))? - 1;
+        users.extend((others > 0).then_some((id, others)));
+        Ok(())
+    }
+
+    fn pool_users(&self, id: PoolId) -> usize {
+        self.state.lock().cache.pool_users.get(&id).copied().unwrap_or(0)
+    }
+}
+
+fn block_snapshot(block: &Block, stream: u64) -> BlockSnapshot {
+    let state = match block.state {
+        State::Allocated => BlockState::Allocated,
+        State::Pending(_) => BlockState::PendingFree,
+        State::Free | State::Unmapped => BlockState::Free,
+    };
+    BlockSnapshot {
+        address: block.address,
+        bytes: block.bytes,
+        requested_bytes: block.requested_bytes,
+        stream,
+        state,
+    }
+}
