@@ -64,8 +64,11 @@
 //!
 //! # Features
 //!
-//! `cli`, on by default, builds the `cudapool` command. A library user turns it off with
-//! `default-features = false`.
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `simulator` | The module `simulator`: traces, scenarios, and scores for any [`Allocator`] |
+//! | `serde` | `Serialize` and `Deserialize` for settings, statistics, snapshots and reports |
+//! | `cli` | The `cudapool` command, and both of those. It is on by default, so set `default-features = false` |
 
 // Each group uses only those below it in this list.
 #[cfg(feature = "cli")]
@@ -74,8 +77,8 @@ mod cli;
 #[cfg(feature = "cli")]
 mod diagnosis;
 
-#[cfg(feature = "cli")]
-mod simulator;
+#[cfg(feature = "simulator")]
+pub mod simulator;
 
 mod front_ends;
 
@@ -119,5 +122,18 @@ pub mod internal {
         Context, Entry, Origin, Recording, current_tag, replace_tag, write_recordings,
     };
     #[cfg(feature = "cli")]
-    pub use crate::{cli::run as run_command, diagnosis::*, simulator::trace::*, simulator::*};
+    pub use crate::{cli::run as run_command, diagnosis::*};
+
+    #[cfg(feature = "simulator")]
+    macro_rules! expose {
+        ($($module:ident),*) => {$(
+            pub mod $module {
+                pub use crate::simulator::$module::*;
+            }
+        )*};
+    }
+    #[cfg(feature = "simulator")]
+    expose!(compare, pytorch, replay, scenario, trace);
+    #[cfg(feature = "simulator")]
+    pub use trace::*;
 }

@@ -6,14 +6,15 @@ use anyhow::Context;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::input::{SCENARIO_PREFIX, choose_device, load_trace};
+use super::input::{SCENARIO_PREFIX, load_trace};
 use super::replay_options::{ReplayOptions, check_modelled};
 use super::{Exit, output, progress};
 use crate::allocators::config::Settings;
-use crate::simulator::compare::{Score, card_bytes, score, usual_contenders};
-use crate::simulator::replay::{Policy, Setup, Start};
+use crate::simulator::compare::usual_contenders;
+use crate::simulator::replay::{Policy, Setup};
 use crate::simulator::scenario::SCENARIOS;
 use crate::simulator::trace::Trace;
+use crate::simulator::{Contender, Score, Simulation, Workload};
 use crate::support::units::Bytes;
 
 /// Put allocators and settings side by side, on traces or on the built-in scenarios
@@ -52,7 +53,6 @@ struct Row {
     starts_late: bool,
     setup: Setup,
     score: Score,
-    driver_seconds: f64,
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
@@ -63,8 +63,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
     let paths = if arguments.traces.is_empty() { &every_scenario[..] } else { &arguments.traces };
     let mut groups: Vec<Vec<Row>> = Vec::new();
     for path in paths {
-        let trace = load_trace(path)?;
-        groups.push(compare(arguments, path, &trace).with_context(|| path.display().to_string())?);
+        let workload = Workload::of(load_trace(path)?);
+        groups.push(compare(arguments, path, workload).with_context(|| path.display().to_string())?);
     }
     if arguments.options.json {
         output::print_json(
@@ -79,33 +79,31 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
             ))?;
         }
     }
-    Ok(Exit::success_if(groups.iter().all(|rows| rows.iter().any(|row| row.score.outcome.fits()))))
+    Ok(Exit::success_if(groups.iter().all(|rows| rows.iter().any(|row| row.score.fits))))
 }
 
-fn compare(arguments: &Arguments, path: &Path, trace: &Trace) -> anyhow::Result<Vec<Row>> {
+fn compare(arguments: &Arguments, path: &Path, mut workload: Workload) -> anyhow::Result<Vec<Row>> {
     let options = &arguments.options;
-    let history = choose_device(trace, options.device)?;
-    let setups = contenders(arguments, trace)?;
+    if let Some(device) = options.device {
+        workload = workload.on_device(device)?;
+    }
+    let mut simulation = Simulation::new(&workload);
+    if let Some(bytes) = options.capacity {
+        simulation = simulation.capacity_bytes(bytes);
+    }
+    let setups = contenders(arguments, workload.trace())?;
     let bar = progress::bar("replaying", setups.len() as u64);
-    let starts_late = !history.older_buffers.is_empty();
+    let history = workload.history();
     let row = |setup: Setup| {
-        let setup = setup.on(options.capacity.unwrap_or(card_bytes(history.peak_live_bytes)));
-        let score = score(trace, history, &setup)?;
+        let contender = Contender::built_in(setup.policy, setup.config.clone());
+        let score = simulation.clone().modelled_like(&setup, &options.costs).score(&contender)?;
         bar.inc(1);
-        let driver_seconds = options.costs.time(&score.outcome.counters).as_secs_f64();
-        Ok(Row {
-            trace: path.display().to_string(),
-            device: history.ordinal,
-            starts_late,
-            setup,
-            score,
-            driver_seconds,
-        })
+        let starts_late = !history.older_buffers.is_empty();
+        Ok(Row { trace: path.display().to_string(), device: history.ordinal, starts_late, setup, score })
     };
     setups.into_par_iter().map(row).collect()
 }
 
-/// All start fresh, since the recorded layout would burden only the allocator that made it.
 fn contenders(arguments: &Arguments, trace: &Trace) -> anyhow::Result<Vec<Setup>> {
     let policies = if arguments.policy.is_empty() {
         &[Policy::Pytorch, Policy::Cudapool][..]
@@ -125,12 +123,7 @@ fn contenders(arguments: &Arguments, trace: &Trace) -> anyhow::Result<Vec<Setup>
     let mut setups: Vec<Setup> = Vec::new();
     for &policy in policies {
         for (_, config) in wanted.iter().filter(|contender| contender.0 == policy) {
-            let retries_failure = arguments.options.capacity.is_some();
-            let setup = Setup {
-                start: Start::Fresh,
-                retries_failure,
-                ..arguments.options.setup(policy, config.clone())
-            };
+            let setup = arguments.options.setup(policy, config.clone());
             if !setups.iter().any(|earlier| earlier.is_same_allocator(&setup)) {
                 setups.push(setup);
             }
@@ -141,34 +134,34 @@ fn contenders(arguments: &Arguments, trace: &Trace) -> anyhow::Result<Vec<Setup>
 
 impl Row {
     fn json(&self) -> Value {
-        let outcome = &self.score.outcome;
+        let score = &self.score;
         json!({
             "trace": self.trace,
             "device": self.device,
             "policy": self.setup.policy,
             "conf": self.setup.config.to_string(),
-            "capacity_bytes": self.setup.capacity_bytes,
-            "fits": outcome.fits(),
-            "peak_live_bytes": outcome.peak_live_bytes,
-            "peak_reserved_bytes": outcome.peak_reserved_bytes(),
-            "waste": outcome.fits().then(|| outcome.excess(outcome.peak_reserved_bytes())),
-            "smallest_device_bytes": self.score.smallest_device_bytes,
-            "driver_calls": outcome.driver_calls(),
-            "driver_seconds": self.driver_seconds,
-            "host_waits": outcome.counters.syncs,
-            "stream_waits": outcome.counters.waits,
+            "capacity_bytes": score.capacity_bytes,
+            "fits": score.fits,
+            "peak_live_bytes": score.peak_live_bytes,
+            "peak_reserved_bytes": score.peak_reserved_bytes,
+            "waste": score.waste(),
+            "smallest_device_bytes": score.smallest_device_bytes,
+            "driver_calls": score.driver_calls,
+            "driver_seconds": score.driver_time.as_secs_f64(),
+            "host_waits": score.host_waits,
+            "stream_waits": score.stream_waits,
         })
     }
 
     /// Figures of a replay that stopped early would only mislead.
     fn cells(&self, is_first: bool) -> [String; 10] {
-        let outcome = &self.score.outcome;
+        let score = &self.score;
         let once = |text: String| if is_first { text } else { String::new() };
-        let if_fits = |text: String| if outcome.fits() { text } else { "-".to_owned() };
+        let if_fits = |text: String| if score.fits { text } else { "-".to_owned() };
         let name = Path::new(&self.trace)
             .file_name()
             .map_or(self.trace.as_str(), |name| name.to_str().unwrap_or_default());
-        let held_bytes = outcome.peak_reserved_bytes();
+        let held_bytes = score.peak_reserved_bytes;
         [
             once(
                 name.trim_start_matches(SCENARIO_PREFIX)
@@ -177,14 +170,14 @@ impl Row {
                     .to_owned(),
             ),
             format!("{} {}", self.setup.policy, self.setup.config).trim_end().to_owned(),
-            once(self.setup.capacity_bytes.map_or(String::new(), |bytes| Bytes(bytes).to_string())),
-            once(Bytes(outcome.peak_live_bytes).to_string()),
-            if outcome.fits() { Bytes(held_bytes).to_string() } else { "no fit".to_owned() },
-            if_fits(format!("{:.1}%", 100.0 * outcome.excess(held_bytes))),
-            self.score.smallest_device_bytes.map_or("-".to_owned(), |bytes| Bytes(bytes).to_string()),
-            if_fits(outcome.driver_calls().to_string()),
-            if_fits(format!("{:.0} ms", 1e3 * self.driver_seconds)),
-            if_fits(outcome.counters.syncs.to_string()),
+            once(Bytes(score.capacity_bytes).to_string()),
+            once(Bytes(score.peak_live_bytes).to_string()),
+            if score.fits { Bytes(held_bytes).to_string() } else { "no fit".to_owned() },
+            if_fits(format!("{:.1}%", 100.0 * score.waste().unwrap_or_default())),
+            score.smallest_device_bytes.map_or("-".to_owned(), |bytes| Bytes(bytes).to_string()),
+            if_fits(score.driver_calls.to_string()),
+            if_fits(format!("{:.0} ms", 1e3 * score.driver_time.as_secs_f64())),
+            if_fits(score.host_waits.to_string()),
         ]
     }
 }

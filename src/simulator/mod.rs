@@ -1,7 +1,33 @@
-//! Traces, scenarios, replay and the model of PyTorch: allocators at work with no GPU.
+//! Allocators at work with no GPU: replay a [`Workload`] through a [`Contender`], and get a [`Score`].
+//!
+//! ```
+//! use cudapool::simulator::{Contender, Simulation, Workload};
+//!
+//! let workload = Workload::scenario("varying-lengths,steps=4")?; // or Workload::open("snapshot.pickle")?
+//! for contender in Contender::usual() {
+//!     let score = Simulation::new(&workload).score(&contender)?;
+//!     println!("{contender}: {} driver calls, {:?} waste", score.driver_calls, score.waste());
+//! }
+//! # Ok::<(), cudapool::simulator::Error>(())
+//! ```
+//!
+//! [`Contender::new`] enters an [`Allocator`](crate::Allocator) of your own, which takes its memory from a
+//! [`Driver`]. `examples/own_allocator.rs` has a whole one.
 
-pub mod compare;
-pub mod pytorch;
-pub mod replay;
-pub mod scenario;
-pub mod trace;
+pub(crate) mod compare;
+mod contender;
+mod driver;
+mod error;
+pub(crate) mod pytorch;
+pub(crate) mod replay;
+pub(crate) mod scenario;
+mod simulation;
+pub(crate) mod trace;
+mod workload;
+
+pub use contender::Contender;
+pub use driver::{Driver, Event, Page};
+pub use error::Error;
+pub use replay::BrokenRule;
+pub use simulation::{Score, Simulation};
+pub use workload::{Buffer, Workload, WorkloadBuilder};

@@ -6,6 +6,7 @@ mod csv_formats;
 mod following;
 mod model;
 mod pickling;
+mod public_interface;
 mod scenarios;
 mod snapshot_layouts;
 mod tuning;

@@ -68,7 +68,7 @@ fn the_smallest_and_largest_sizes_work() {
             scenario(&format!("{name},steps=4,batch=1,length=1,layers=1,width=1,experts=1,streams=1"));
         assert!(run(&smallest, &setup(Policy::Cudapool, "")).fits(), "{name}");
         let largest =
-            scenario(&format!("{name},steps=4,batch=4096,length=1048576,layers=1,width=65536,streams=64"));
+            scenario(&format!("{name},steps=4,batch=4096,length=1048576,layers=12,width=65536,streams=64"));
         assert!(!run(&largest, &setup(Policy::Pytorch, "")).fits(), "{name}");
     }
 }

@@ -6,13 +6,15 @@ mod player;
 mod setup;
 
 use outcome::Watcher;
-pub use outcome::{Agreement, Failure, Outcome, Step};
+pub use outcome::{Agreement, BrokenRule, Failure, Outcome, Step};
 use player::Player;
 pub use setup::{CAPACITY_BYTES_MAX, Policy, ROOMY_BYTES, Setup, Start};
 
 use super::pytorch::PytorchModel;
 use crate::allocators::error::Result;
+use crate::allocators::interface::Allocator;
 use crate::allocators::pool::Pool;
+use crate::device::SimDevice;
 use crate::simulator::trace::{DeviceTrace, Trace};
 use crate::support::units::MIB;
 
@@ -29,6 +31,16 @@ pub fn replay_watched(
     watch: &mut dyn FnMut(Step),
 ) -> Result<Outcome> {
     replay_with(trace, history, setup, Some(watch))
+}
+
+/// Replays a history from an empty cache through what `build` makes. The setup's policy and settings are not used.
+pub fn replay_through<A: Allocator>(
+    history: &DeviceTrace,
+    setup: &Setup,
+    build: impl FnOnce(&SimDevice) -> Result<A>,
+) -> Result<Outcome> {
+    let device = setup.new_device();
+    Player::new(&build(&device)?, &device, history, setup, None).play()
 }
 
 fn replay_with(trace: &Trace, history: &DeviceTrace, setup: &Setup, watch: Watcher) -> Result<Outcome> {
@@ -72,16 +84,18 @@ fn replay_with(trace: &Trace, history: &DeviceTrace, setup: &Setup, watch: Watch
 /// Fitting is not strictly monotonic in the device's size, so this is one boundary, at which it does fit.
 pub fn smallest_device_bytes(trace: &Trace, history: &DeviceTrace, setup: &Setup) -> Result<Option<u64>> {
     let roomy = replay(trace, history, &setup.on(ROOMY_BYTES))?;
+    let tie_break = roomy.agreement.map(|agreement| agreement.tie_break).or(setup.tie_break);
+    bisect_device(&roomy, |bytes| Ok(replay(trace, history, &Setup { tie_break, ..setup.on(bytes) })?.fits()))
+}
+
+/// The search behind [`smallest_device_bytes`], given the outcome on a device of [`ROOMY_BYTES`].
+pub fn bisect_device<E>(roomy: &Outcome, fits: impl Fn(u64) -> Result<bool, E>) -> Result<Option<u64>, E> {
     if !roomy.fits() {
         return Ok(None);
     }
-    let tie_break = roomy.agreement.map(|agreement| agreement.tie_break).or(setup.tie_break);
-    let fits = |bytes: u64| {
-        replay(trace, history, &Setup { tie_break, ..setup.on(bytes) }).map(|outcome| outcome.fits())
-    };
     let (mut low, mut high) = (roomy.peak_live_bytes, roomy.peak_reserved_bytes().max(2 * MIB));
     // A memory fraction keeps part of the device out of reach.
-    while !fits(high)? {
+    while high < ROOMY_BYTES && !fits(high)? {
         (low, high) = (high, ROOMY_BYTES.min(high + high / 4));
     }
     while high.saturating_sub(low) > (2 * MIB).max(roomy.peak_live_bytes / 1000) {

@@ -5,12 +5,15 @@ use crate::allocators::interface::Allocator;
 use crate::device::SimCounters;
 use crate::simulator::pytorch::TieBreak;
 use crate::simulator::trace::BufferId;
+use crate::support::units::Bytes;
 
 /// What a replay showed.
 #[derive(Clone, Debug)]
 pub struct Outcome {
     /// The request that did not fit, at which the replay stopped.
     pub failure: Option<Failure>,
+    /// Where the setup checks buffers: the first rule that was broken, at which the replay stopped.
+    pub broken_rule: Option<BrokenRule>,
     /// The peak of the whole trace's requested bytes, with the failed request if the setup retries it.
     pub peak_live_bytes: u64,
     /// The peak of the allocator's own statistic. Unlike the device's, it leaves out pages that are created
@@ -25,7 +28,7 @@ pub struct Outcome {
 impl Outcome {
     /// Whether every request was served.
     pub fn fits(&self) -> bool {
-        self.failure.is_none()
+        self.failure.is_none() && self.broken_rule.is_none()
     }
 
     /// The most physical memory that was held.
@@ -67,6 +70,21 @@ pub struct Failure {
     pub event: Option<usize>,
     /// The allocator's figures.
     pub figures: OutOfMemory,
+}
+
+/// Something that an allocator did, which on a GPU would corrupt memory or fail.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("broke a rule of the device at operation {operation} ({request}) on a device of {}: {rule}", Bytes(*capacity_bytes))]
+#[non_exhaustive]
+pub struct BrokenRule {
+    /// What the device reported, with the address concerned.
+    pub rule: String,
+    /// How many operations came before: allocations, frees, stream records and `empty_cache` calls.
+    pub operation: u64,
+    /// What the allocator had been asked to do.
+    pub request: String,
+    /// The size of the device. Some faults show only when memory is short.
+    pub capacity_bytes: u64,
 }
 
 /// The state just after one allocation or free.

@@ -1,11 +1,12 @@
 //! Turning events into calls of an allocator.
 
-use super::outcome::{Failure, Outcome, Step, Watcher};
-use super::setup::{Setup, Start};
-use crate::allocators::error::{Error, Result};
+use super::outcome::{BrokenRule, Failure, Outcome, Step, Watcher};
+use super::setup::{ROOMY_BYTES, Setup, Start};
+use crate::allocators::error::{Error, OutOfMemory, Result};
 use crate::allocators::interface::{Allocation, Allocator, PoolScope};
-use crate::device::{SimDevice, Stream};
+use crate::device::{DeviceError, SimDevice, Stream};
 use crate::simulator::trace::{Action, BufferId, DeviceTrace, NO_BUFFER, PoolIndex, StreamIndex};
+use crate::support::units::Bytes;
 
 pub struct Player<'a, 'w, A> {
     allocator: &'a A,
@@ -19,6 +20,9 @@ pub struct Player<'a, 'w, A> {
     pub retried: Option<usize>,
     uses_pools: bool,
     empties_cache: bool,
+    checks_buffers: bool,
+    capacity_bytes: u64,
+    broken_rule: Option<BrokenRule>,
     moment: usize,
     operations: u64,
     live_bytes: u64,
@@ -48,6 +52,9 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
             uses_pools: setup.start != Start::Cold,
             // A snapshot's calls are only inferred, but those that a CSV spells out are part of the program.
             empties_cache: setup.start != Start::Cold || !history.has_layout(),
+            checks_buffers: setup.checks_buffers,
+            capacity_bytes: setup.capacity_bytes.unwrap_or(ROOMY_BYTES),
+            broken_rule: None,
             moment: 0,
             operations: 0,
             live_bytes: 0,
@@ -57,13 +64,43 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
     /// Replays everything from an empty cache.
     pub fn play(mut self) -> Result<Outcome> {
         let history = self.history;
-        let ending = (history.older_buffers.iter().try_for_each(|&buffer| self.allocate_buffer(buffer)))
+        let place_older = |&id: &BufferId| {
+            let (operation, bytes) = (self.operations, history.buffers[id as usize].bytes);
+            let result = self.allocate_buffer(id);
+            self.judged(result, operation, Action::Alloc, bytes)
+        };
+        let ending = (history.older_buffers.iter().try_for_each(place_older))
             .and_then(|()| (0..history.events.len()).try_for_each(|index| self.step(index)));
         self.finish(ending)
     }
 
     #[inline]
     pub fn step(&mut self, index: usize) -> Result<()> {
+        let (operation, event) = (self.operations, &self.history.events[index]);
+        let result = self.perform(index);
+        self.judged(result, operation, event.action, event.bytes)
+    }
+
+    /// Stops the replay at the first broken rule, which also explains any error that came with it.
+    #[inline]
+    fn judged(&mut self, result: Result<()>, operation: u64, action: Action, bytes: u64) -> Result<()> {
+        let Some(rule) = self.checks_buffers.then(|| self.device.violations().into_iter().next()).flatten()
+        else {
+            return result;
+        };
+        let request = match action {
+            Action::EmptyCache => "emptying the cache".to_owned(),
+            Action::FreeCompleted => format!("freeing {}", Bytes(bytes)),
+            Action::RecordStream => format!("using {} on another stream", Bytes(bytes)),
+            _ => format!("allocating {}", Bytes(bytes)),
+        };
+        let stop = Error::InvalidArgument(rule.clone());
+        self.broken_rule = Some(BrokenRule { rule, operation, request, capacity_bytes: self.capacity_bytes });
+        Err(stop)
+    }
+
+    #[inline]
+    fn perform(&mut self, index: usize) -> Result<()> {
         let event = &self.history.events[index];
         self.moment = index + 1;
         match event.action {
@@ -75,8 +112,9 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
             Action::RecordStream => {
                 let stream = self.streams[usize::from(event.stream)];
                 self.operations += 1;
-                self.allocator.record_stream(self.addresses[event.buffer as usize], stream)?;
-                self.device.submit(stream);
+                let address = self.addresses[event.buffer as usize];
+                self.allocator.record_stream(address, stream)?;
+                self.queue_use(address, event.bytes, stream);
                 Ok(())
             }
             Action::EmptyCache if self.empties_cache => {
@@ -110,8 +148,13 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
 
     #[inline]
     fn allocate(&self, bytes: u64, stream: StreamIndex, pool: PoolIndex) -> Result<u64> {
-        let allocate =
-            || self.allocator.allocate(bytes, self.streams[usize::from(stream)]).map(|a| a.address());
+        let allocate = || match self.allocator.allocate(bytes, self.streams[usize::from(stream)]) {
+            // An outside allocator may pass the driver's error on.
+            Err(Error::Device(DeviceError::OutOfMemory)) => {
+                Err(OutOfMemory { request_bytes: bytes, ..OutOfMemory::default() }.into())
+            }
+            allocation => allocation.map(|allocation| allocation.address()),
+        };
         if pool == 0 || !self.uses_pools {
             return allocate();
         }
@@ -124,6 +167,7 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
         // The cache cannot be emptied inside a pool's scope, so `torch.cuda.graph` empties it on the way in.
         match allocate_in_pool() {
             Err(Error::OutOfMemory(_)) => self.allocator.empty_cache().and_then(|()| allocate_in_pool()),
+            Err(Error::Unsupported(_)) => allocate(),
             address => address,
         }
     }
@@ -131,14 +175,31 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
     /// The program queues work on a buffer when it gets it, and again before it frees it.
     #[inline]
     fn note_allocation(&mut self, buffer: BufferId, address: u64, bytes: u64, stream: StreamIndex) {
-        self.device.submit(self.streams[usize::from(stream)]);
+        let stream = self.streams[usize::from(stream)];
+        if self.checks_buffers && bytes > 0 {
+            self.device.acquire(address, bytes, stream);
+        } else {
+            self.device.submit(stream);
+        }
         self.live_bytes += bytes;
         self.count(buffer, address, bytes, true);
     }
 
     #[inline]
+    fn queue_use(&self, address: u64, bytes: u64, stream: Stream) {
+        if self.checks_buffers && bytes > 0 {
+            self.device.use_buffer(address, stream);
+        } else {
+            self.device.submit(stream);
+        }
+    }
+
+    #[inline]
     fn free(&mut self, buffer: BufferId, address: u64, bytes: u64, stream: StreamIndex) -> Result<()> {
-        self.device.submit(self.streams[usize::from(stream)]);
+        self.queue_use(address, bytes, self.streams[usize::from(stream)]);
+        if self.checks_buffers && bytes > 0 {
+            self.device.retire(address);
+        }
         self.allocator.free(Allocation::at(address))?;
         self.live_bytes -= bytes;
         self.count(buffer, address, bytes, false);
@@ -160,6 +221,7 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
     pub fn finish(self, ending: Result<()>) -> Result<Outcome> {
         let failure = match ending {
             Ok(()) => None,
+            Err(_) if self.broken_rule.is_some() => None,
             Err(Error::OutOfMemory(figures)) => Some(Failure {
                 operation: self.operations,
                 event: self.moment.checked_sub(1),
@@ -173,6 +235,7 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
         });
         Ok(Outcome {
             failure,
+            broken_rule: self.broken_rule,
             peak_live_bytes: self.history.peak_live_bytes.max(wanted_bytes),
             counters: self.device.counters(),
             allocator_peak_reserved_bytes: self.allocator.stats().reserved_bytes.all.peak,

@@ -14,8 +14,8 @@ pub const ROOMY_BYTES: u64 = 1 << 40;
 pub const CAPACITY_BYTES_MAX: u64 = 8 << 40;
 
 /// Which allocator serves a replay.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum, serde::Serialize), serde(rename_all = "lowercase"))]
 pub enum Policy {
     /// cudapool's own pool: the code that runs on a GPU
     Cudapool,
@@ -61,6 +61,8 @@ pub struct Setup {
     pub retries_failure: bool,
     /// How many operations and polls pass before queued work has finished.
     pub lag_ticks: u64,
+    /// Whether the device follows every buffer, to catch overlaps and early reuse. It is slower, and changes no figure.
+    pub checks_buffers: bool,
 }
 
 impl Setup {
@@ -74,6 +76,7 @@ impl Setup {
             tie_break: None,
             retries_failure: false,
             lag_ticks: SimOptions::default().lag_ticks,
+            checks_buffers: false,
         }
     }
 
