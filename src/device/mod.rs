@@ -2,6 +2,7 @@
 
 pub(crate) mod cuda;
 mod error;
+mod host;
 mod interface;
 pub mod kernels;
 mod sim;
@@ -9,6 +10,7 @@ mod stream;
 
 pub(crate) use cuda::{CudaDevice, driver, driver_symbol, raw_stream};
 pub use error::{DeviceError, DeviceResult};
+pub use host::HostAccess;
 pub use interface::{Device, EventHandle, MemoryInfo, PageHandle};
 pub use sim::{Call, CallCosts, Resources, SimCounters, SimDevice, SimOptions, Span};
 pub use stream::Stream;

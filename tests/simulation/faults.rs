@@ -64,7 +64,8 @@ fn every_call_may_fail_at_every_point() {
         println!("{} calls with {:?}", counts.iter().sum::<u64>(), program.setup.settings);
         failed.extend(Call::ALL.into_iter().filter(|&call| counts[call as usize] > 0));
     }
-    // Events are destroyed only with the pool.
+    // Events are destroyed only with the pool, and `host_memory` fails the calls that no pool makes.
+    failed.extend([Call::AllocatePinned, Call::FreePinned, Call::Copy]);
     let spared: Vec<_> = Call::ALL.into_iter().filter(|call| !failed.contains(call)).collect();
     assert_eq!(spared, [Call::DestroyEvent]);
 }

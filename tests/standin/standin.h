@@ -23,6 +23,8 @@ StandinCounters standin_counters(void);
 uint64_t standin_calls(const char* function);
 /* What they would have cost on a GPU, by the profile or file that STANDIN_COSTS names. */
 uint64_t standin_modelled_nanos(void);
+/* The host pages and pinned memory that exist now. */
+uint64_t standin_host_bytes(void);
 /* The pages created so far, on all devices, that a network card could register. */
 uint64_t standin_rdma_pages(void);
 /* Copies the text of a violation, counted from 0, as snprintf does. Returns 0 if there is none. */

@@ -36,6 +36,10 @@ pub struct Config {
     pub(crate) memory_limit_bytes: Option<u64>,
     /// Slot `i` governs requests from 2^i MiB up; slot 0 also governs smaller ones. 0 and 1 mean no rounding.
     pub(crate) roundup_divisions: [u32; 16],
+    /// A block above 1 MiB that misses gets a segment of its own size. Only the pinned pool sets this.
+    pub(crate) segments_fit_blocks: bool,
+    pub(crate) spill_bytes: Option<u64>,
+    pub(crate) host_pool: bool,
     pub(crate) record: bool,
     pub(crate) record_max_entries: u64,
     pub(crate) report_leaks: bool,
@@ -61,6 +65,9 @@ impl Default for Config {
             memory_fraction: 1.0,
             memory_limit_bytes: None,
             roundup_divisions: [0; 16],
+            segments_fit_blocks: false,
+            spill_bytes: None,
+            host_pool: false,
             record: false,
             record_max_entries: 200_000,
             report_leaks: false,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::device::Stream;
+use crate::device::{DeviceResult, Stream};
 
 /// Names a private pool, as PyTorch's `MempoolId_t` does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -15,6 +15,16 @@ impl PoolId {
     /// The pool that is opened unasked when an allocation is found to be part of the capture with this id.
     pub fn for_capture(capture_id: u64) -> Self {
         Self(u64::MAX, capture_id)
+    }
+
+    /// The pool of a region. The driver counts captures from 0, so their ids never get this far.
+    pub(crate) fn for_region(number: u64) -> Self {
+        Self(u64::MAX, 1 << 63 | number)
+    }
+
+    /// Whether a region's blocks come from this pool. Its segments are pages, which a sleep takes away.
+    pub(crate) fn is_region(self) -> bool {
+        self >= Self::for_region(0)
     }
 }
 
@@ -61,4 +71,9 @@ pub trait SegmentSource: Send + Sync {
     fn allocate(&self, bytes: u64, stream: Stream) -> Option<u64>;
     /// Takes a segment back. All work on it has finished.
     fn free(&self, address: u64, bytes: u64);
+    /// Lets device `peer` reach all present and future segments. It may be asked for one peer many times.
+    #[doc(hidden)]
+    fn add_peer(&self, _peer: usize) -> DeviceResult<()> {
+        Ok(())
+    }
 }

@@ -26,6 +26,8 @@ pub fn rounded_bytes(request_bytes: u64, config: &Config) -> u64 {
 pub fn segment_bytes(block_bytes: u64, config: &Config) -> u64 {
     if block_bytes <= SMALL_BYTES_MAX {
         2 * MIB
+    } else if config.segments_fit_blocks {
+        block_bytes
     } else if block_bytes < 10 * MIB {
         config.large_segment_bytes
     } else {

@@ -106,6 +106,10 @@ pub struct Stats {
     pub mappings: u64,
     /// Addresses reserved now.
     pub address_space_bytes: u64,
+    /// The requested sizes of the live blocks that [spilled](crate::Spill) to the host. No other figure counts them.
+    pub spilled_bytes: u64,
+    /// Its highest value since peaks were reset.
+    pub peak_spilled_bytes: u64,
 }
 
 impl Stats {

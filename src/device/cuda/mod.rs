@@ -2,6 +2,7 @@
 //!
 //! The type is private to the crate because its safe methods can take memory from under its users.
 
+mod host;
 mod library;
 mod probe;
 

@@ -33,6 +33,33 @@ impl Contents {
             );
         }
     }
+
+    /// Copies between two lists of spans of the same total size, in time that follows what was written.
+    pub fn copy(&mut self, to: &[Span], from: &[Span]) {
+        let mut pieces = Vec::new();
+        self.visit_written(to, |offset, bytes| pieces.push((offset, vec![UNWRITTEN; bytes.len()])));
+        self.visit_written(from, |offset, bytes| pieces.push((offset, bytes.to_vec())));
+        for (offset, bytes) in pieces {
+            let mut rest = &bytes[..];
+            self.write(&part_of(to, offset, bytes.len() as u64), |piece| {
+                piece.copy_from_slice(
+                    rest.split_off(..piece.len()).expect("the part is as long as the bytes"),
+                );
+            });
+        }
+    }
+
+    /// Shows `visit` each written piece of the spans, with its offset from their start.
+    fn visit_written(&self, spans: &[Span], mut visit: impl FnMut(u64, &[u8])) {
+        let mut offset = 0;
+        for span in spans {
+            for (&chunk, bytes) in self.0.range(chunk_numbers(span)) {
+                let part = part_in_chunk(span, chunk);
+                visit(offset + chunk * CHUNK_BYTES + part.start as u64 - span.start, &bytes[part]);
+            }
+            offset += span.bytes;
+        }
+    }
 }
 
 impl Store for Contents {
@@ -49,8 +76,21 @@ fn chunk_numbers(span: &Span) -> Range<u64> {
 
 /// Each chunk that the span touches, with the part of it that the span covers.
 fn chunks(span: &Span) -> impl Iterator<Item = (u64, Range<usize>)> {
-    chunk_numbers(span).map(|chunk| {
-        let offset = |address: u64| address.saturating_sub(chunk * CHUNK_BYTES).min(CHUNK_BYTES) as usize;
-        (chunk, offset(span.start)..offset(span.start + span.bytes))
-    })
+    chunk_numbers(span).map(|chunk| (chunk, part_in_chunk(span, chunk)))
+}
+
+fn part_in_chunk(span: &Span, chunk: u64) -> Range<usize> {
+    let offset = |address: u64| address.saturating_sub(chunk * CHUNK_BYTES).min(CHUNK_BYTES) as usize;
+    offset(span.start)..offset(span.start + span.bytes)
+}
+
+/// The spans behind `bytes` bytes that begin `offset` bytes into a list of spans.
+fn part_of(spans: &[Span], mut offset: u64, mut bytes: u64) -> Vec<Span> {
+    let cut = spans.iter().map(|span| {
+        let skipped_bytes = offset.min(span.bytes);
+        let part = Span { start: span.start + skipped_bytes, bytes: bytes.min(span.bytes - skipped_bytes) };
+        (offset, bytes) = (offset - skipped_bytes, bytes - part.bytes);
+        part
+    });
+    cut.filter(|part| part.bytes > 0).collect()
 }

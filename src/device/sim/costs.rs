@@ -73,6 +73,8 @@ impl Default for CallCosts {
             Call::Free => 399.0,
             // sgl-project/sglang#25225.
             Call::MemoryInfo => 10.0,
+            // These cost by the byte, which is not modelled.
+            Call::AllocatePinned | Call::FreePinned | Call::Copy => 0.0,
             // No published figures.
             Call::SynchronizeEvent | Call::Synchronize | Call::CaptureId | Call::StreamId => 0.0,
         }))

@@ -10,7 +10,11 @@ use crate::device::stream::Stream;
 
 impl SimDevice {
     #[inline]
-    fn call<T>(&self, call: Call, act: impl FnOnce(&mut Machine<Contents>) -> Status<T>) -> DeviceResult<T> {
+    pub(super) fn call<T>(
+        &self,
+        call: Call,
+        act: impl FnOnce(&mut Machine<Contents>) -> Status<T>,
+    ) -> DeviceResult<T> {
         #[cfg(test)]
         crate::support::sync::before_driver_call(call.name());
         named(call.name(), act(&mut self.machine()))

@@ -4,6 +4,7 @@ mod contents;
 mod controls;
 mod costs;
 mod driver;
+mod host;
 // The stand-in `libcuda` uses the rest of it.
 #[allow(dead_code)]
 mod machine;

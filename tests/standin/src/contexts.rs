@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_void};
 
 use crate::machine::{Status, code};
-use crate::process::{HAS_RDMA, OPTIONS, with};
+use crate::process::{HAS_HOST_PAGES, HAS_RDMA, OPTIONS, with};
 use crate::{TOKEN, callbacks, give, memory_pool};
 
 pub const CUDA_VERSION: i32 = 13000;
@@ -79,6 +79,8 @@ pub fn attribute(number: u32) -> i32 {
         102 => OPTIONS.virtual_memory.into(), // virtual memory management
         106 => 32,                            // blocks of a multiprocessor
         110 => (*HAS_RDMA).into(),            // pages that a network card can register
+        134 => -1,                            // the host's NUMA node: there is no NUMA
+        141 => (*HAS_HOST_PAGES).into(),      // pages on the host
         _ => 0,
     }
 }

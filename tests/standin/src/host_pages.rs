@@ -45,6 +45,16 @@ impl Store for HostPages {
         }
     }
 
+    fn attach_pinned(&mut self, address: u64, bytes: u64) {
+        // SAFETY: as in `attach`.
+        unsafe { map(address, bytes, libc::PROT_READ | libc::PROT_WRITE, VACANT | libc::MAP_FIXED, -1, 0) };
+    }
+
+    fn detach_pinned(&mut self, address: u64, bytes: u64) {
+        // SAFETY: as in `attach`.
+        unsafe { map(address, bytes, libc::PROT_NONE, VACANT | libc::MAP_FIXED, -1, 0) };
+    }
+
     fn discard(&mut self, physical: Span) {
         let Some(file) = self.file else { return };
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;

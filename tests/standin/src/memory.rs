@@ -1,6 +1,5 @@
 //! Plain allocations, virtual memory management and pinned host memory.
 
-use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::contexts::{current, current_or_first, ordinal};
@@ -11,6 +10,7 @@ use crate::{callbacks, give};
 
 const PINNED: u32 = 1;
 const READ_WRITE: u32 = 3;
+const HOST_NUMA: u32 = 3;
 
 #[repr(C)]
 pub struct Location {
@@ -38,6 +38,11 @@ pub struct Access {
 impl Location {
     fn device(&self) -> Status<usize> {
         require(self.kind == 1).and(ordinal(self.id))
+    }
+
+    /// The computer has no NUMA, so its only node is 0.
+    fn is_host(&self) -> bool {
+        (self.kind, self.id) == (HOST_NUMA, 0)
     }
 }
 
@@ -75,7 +80,8 @@ export! {
     }
 
     fn cuMemGetAllocationGranularity(bytes: *mut u64, properties: &PageProperties, _option: u32) {
-        properties.location.device().and_then(|_| give(bytes, GRANULE_BYTES))
+        require(properties.location.is_host()).or(properties.location.device().map(drop))?;
+        give(bytes, GRANULE_BYTES)
     }
     fn cuMemAddressReserve(address: *mut u64, bytes: u64, alignment: u64, _hint: u64, flags: u64) {
         require(flags == 0 && alignment.count_ones() <= 1)?;
@@ -86,6 +92,9 @@ export! {
     }
     fn cuMemCreate(page: *mut u64, bytes: u64, properties: &PageProperties, flags: u64) {
         require(properties.kind == PINNED && flags == 0 && (properties.is_for_rdma == 0 || *HAS_RDMA))?;
+        if properties.location.is_host() {
+            return give(page, memory_call(|machine| machine.create_host_page(current_or_first(), bytes))?);
+        }
         RDMA_PAGES.fetch_add(properties.is_for_rdma.into(), Relaxed);
         let device = properties.location.device()?;
         give(page, memory_call(|machine| machine.create_page(device, bytes))?)
@@ -111,11 +120,17 @@ export! {
         })
     }
 
-    fn cuMemHostAlloc(pointer: *mut *mut c_void, bytes: usize, _flags: u32) {
-        current().and_then(|_| give(pointer, libc::calloc(1, bytes)))
+    fn cuMemHostAlloc(pointer: *mut u64, bytes: u64, flags: u32) {
+        let device = require(flags < 8).and(current())?;
+        refuse_in_capture()?;
+        give(pointer, memory_call(|machine| machine.allocate_pinned(device, bytes))?)
     }
-    fn cuMemFreeHost(pointer: *mut c_void) {
-        libc::free(pointer);
+    fn cuMemFreeHost(pointer: u64) {
+        let device = current()?;
+        if pointer != 0 {
+            memory_call(|machine| machine.free_pinned(device, pointer))?;
+            callbacks::wait_for_due();
+        }
         Ok(())
     }
 }

@@ -37,6 +37,11 @@ pub extern "C" fn standin_counters() -> StandinCounters {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn standin_host_bytes() -> u64 {
+    counters().host_bytes
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn standin_rdma_pages() -> u64 {
     RDMA_PAGES.load(Relaxed)
 }

@@ -17,6 +17,7 @@ pub static IS_SHUT_DOWN: AtomicBool = AtomicBool::new(false);
 /// Calls made in a forked child or after the shutdown.
 pub static REFUSED_CALLS: AtomicU64 = AtomicU64::new(0);
 pub static HAS_RDMA: LazyLock<bool> = LazyLock::new(|| setting("STANDIN_RDMA", 0) != 0);
+pub static HAS_HOST_PAGES: LazyLock<bool> = LazyLock::new(|| setting("STANDIN_HOST_PAGES", 1) != 0);
 /// Pages created with `gpuDirectRDMACapable`.
 pub static RDMA_PAGES: AtomicU64 = AtomicU64::new(0);
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
@@ -42,7 +43,10 @@ static MACHINE: LazyLock<Mutex<Machine<HostPages>>> = LazyLock::new(|| {
     unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
     let pages = HostPages::new(OPTIONS.host_memory);
     let first_address = pages.base;
-    Mutex::new(Machine::new(OPTIONS.clone(), pages, first_address, 0x1000))
+    let mut machine = Machine::new(OPTIONS.clone(), pages, first_address, 0x1000);
+    machine.host.has_pages = *HAS_HOST_PAGES;
+    machine.host.limit_bytes = setting("STANDIN_HOST_BYTES", u64::MAX);
+    Mutex::new(machine)
 });
 
 pub fn setting(name: &str, default: u64) -> u64 {

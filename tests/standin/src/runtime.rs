@@ -52,8 +52,8 @@ forward! {
     cudaFree(address: u64) => cuMemFree_v2(address);
     cudaMallocAsync(address: *mut u64, bytes: u64, stream: usize) => cuMemAllocAsync(address, bytes, stream);
     cudaFreeAsync(address: u64, stream: usize) => cuMemFreeAsync(address, stream);
-    cudaHostAlloc(pointer: *mut *mut c_void, bytes: usize, flags: u32) => cuMemHostAlloc(pointer, bytes, flags);
-    cudaFreeHost(pointer: *mut c_void) => cuMemFreeHost(pointer);
+    cudaHostAlloc(pointer: *mut u64, bytes: u64, flags: u32) => cuMemHostAlloc(pointer, bytes, flags);
+    cudaFreeHost(pointer: u64) => cuMemFreeHost(pointer);
     cudaMemcpy(to: u64, from: u64, bytes: u64) => cuMemcpy(to, from, bytes);
     cudaMemcpyAsync(to: u64, from: u64, bytes: u64, _: u32, stream: usize) => cuMemcpyAsync(to, from, bytes, stream);
     cudaMemcpyPeerAsync(to: u64, _: i32, from: u64, _: i32, bytes: u64, on: usize) => cuMemcpyAsync(to, from, bytes, on);
@@ -128,11 +128,12 @@ export! {
         give(properties.add(TOTAL_MEMORY_OFFSET).cast(), OPTIONS.capacity_bytes)?;
         status(cuDeviceGetName(properties.cast(), 256, device))
     }
-    // `cudaPointerAttributes` starts with the kind of memory, 2 for a device's, and the device.
+    // `cudaPointerAttributes` starts with the kind of memory, 1 for pinned or 2 for a device's, and the device.
     fn cudaPointerGetAttributes(attributes: *mut [u32; 22], address: u64) {
         let owner = with(|machine| machine.mapping_at(address)).map(|(.., device)| device as u32);
         *attributes = [0; 22];
-        give(attributes.cast(), owner.map_or([0, 0], |device| [2, device]))
+        let kind = if with(|machine| machine.is_pinned(address)) { 1 } else { 2 };
+        give(attributes.cast(), owner.map_or([0, 0], |device| [kind, device]))
     }
 
     // The handle is the segment's address, so only this process can open it.

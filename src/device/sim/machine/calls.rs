@@ -5,7 +5,13 @@ use super::{Machine, Status, Store, code};
 
 impl<S: Store> Machine<S> {
     pub fn counters(&self, device: usize) -> Counters {
-        Counters { violations: self.violation_count, ..self.gpus[device].counters }
+        let (host_bytes, peak_host_bytes) = (self.host.held_bytes, self.host.peak_held_bytes);
+        Counters {
+            host_bytes,
+            peak_host_bytes,
+            violations: self.violation_count,
+            ..self.gpus[device].counters
+        }
     }
 
     /// Lets `calls_to_spare` calls of a kind pass, then fails one, which has no other effect.

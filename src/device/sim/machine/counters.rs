@@ -41,6 +41,9 @@ calls! {
     CaptureId "cuStreamGetCaptureInfo",
     StreamId "cuStreamGetId",
     RecordContextEvent "cuCtxRecordEvent",
+    AllocatePinned "cuMemHostAlloc",
+    FreePinned "cuMemFreeHost",
+    Copy "cuMemcpy",
 }
 
 impl Call {
@@ -58,6 +61,10 @@ pub struct Counters {
     pub held_bytes: u64,
     /// The most that it ever held.
     pub peak_held_bytes: u64,
+    /// Host pages and pinned memory, on all the devices of the simulation.
+    pub host_bytes: u64,
+    /// The most of that there ever was.
+    pub peak_host_bytes: u64,
     /// Calls that allocate, free, create, release, map, unmap or set access. A call over several mappings
     /// counts once for each.
     pub memory_calls: u64,

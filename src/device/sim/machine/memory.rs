@@ -1,6 +1,6 @@
 //! Physical memory, reservations and mappings.
 
-use super::memory_state::{Mapping, Physical, Resources, Span};
+use super::memory_state::{Kind, Mapping, Physical, Place, Resources, Span};
 use super::{Call, GRANULE_BYTES, Machine, Status, Store, code};
 
 impl<S: Store> Machine<S> {
@@ -38,15 +38,47 @@ impl<S: Store> Machine<S> {
         // Small requests are taken to share pages, and larger ones to fill whole pages.
         let unit_bytes = if bytes > GRANULE_BYTES / 2 { GRANULE_BYTES } else { 512 };
         let charged_bytes = bytes.checked_next_multiple_of(unit_bytes).ok_or(code::OUT_OF_MEMORY)?;
-        let physical = self.new_physical(device, bytes, charged_bytes, false)?;
-        let Some(address) = self.addresses.take(bytes, 0) else {
-            self.drop_reference(physical);
-            return Err(code::OUT_OF_MEMORY);
-        };
-        let mapping = Mapping { physical, owner: device, accessors: 1 << device, is_plain: true };
-        self.memory.mappings.insert(address, bytes, mapping);
+        let physical = self.new_physical(device, Place::Device, bytes, charged_bytes, false)?;
+        let mapping = Mapping { physical, owner: device, accessors: 1 << device, kind: Kind::Plain };
+        let address = self.map_anywhere(bytes, mapping)?;
         self.store.attach(address, Span { start: physical, bytes });
         Ok(address)
+    }
+
+    pub fn allocate_pinned(&mut self, device: usize, bytes: u64) -> Status<u64> {
+        self.enter(device, Call::AllocatePinned)?;
+        if bytes == 0 {
+            return Ok(0);
+        }
+        let physical = self.new_physical(device, Place::Host, bytes, bytes, false)?;
+        let mapping = Mapping { physical, owner: device, accessors: u64::MAX, kind: Kind::Pinned };
+        self.map_anywhere(bytes, mapping).inspect(|&address| self.store.attach_pinned(address, bytes))
+    }
+
+    pub fn free_pinned(&mut self, device: usize, address: u64) -> Status {
+        self.enter(device, Call::FreePinned)?;
+        let Some((bytes, Mapping { kind: Kind::Pinned, .. })) = self.memory.mappings.get(address) else {
+            return Err(self.violation(code::INVALID_VALUE, "free of unknown pinned memory", address));
+        };
+        self.refuse_device_wait_in_capture(device)?;
+        if self.options.free_waits {
+            self.finish_device(device);
+        }
+        self.drop_mappings(address, bytes);
+        self.store.detach_pinned(address, bytes);
+        self.addresses.give_back(address, bytes);
+        Ok(())
+    }
+
+    /// Whether `address` lies in memory from `cuMemHostAlloc`.
+    pub fn is_pinned(&self, address: u64) -> bool {
+        self.memory.mappings.containing(address).is_some_and(|(.., mapping)| mapping.kind == Kind::Pinned)
+    }
+
+    /// A blocking copy runs on the legacy stream, and the host waits for it.
+    pub fn begin_copy(&mut self, device: usize) -> Status {
+        self.enter(device, Call::Copy)?;
+        self.synchronize_stream(device, 0)
     }
 
     pub fn free(&mut self, device: usize, address: u64) -> Status {
@@ -92,7 +124,16 @@ impl<S: Store> Machine<S> {
     pub fn create_page(&mut self, device: usize, bytes: u64) -> Status<u64> {
         self.enter(device, Call::CreatePage)?;
         self.require_granules(bytes, "page size is no multiple of the granularity")?;
-        self.new_physical(device, bytes, bytes, true)
+        self.new_physical(device, Place::Device, bytes, bytes, true)
+    }
+
+    pub fn create_host_page(&mut self, device: usize, bytes: u64) -> Status<u64> {
+        self.enter(device, Call::CreatePage)?;
+        if !self.host.has_pages {
+            return Err(code::INVALID_VALUE);
+        }
+        self.require_granules(bytes, "page size is no multiple of the granularity")?;
+        self.new_physical(device, Place::Host, bytes, bytes, true)
     }
 
     pub fn release_page(&mut self, device: usize, page: u64) -> Status {
@@ -122,7 +163,7 @@ impl<S: Store> Machine<S> {
             return Err(self.violation(code::INVALID_VALUE, what, address));
         }
         physical.references += 1;
-        let mapping = Mapping { physical: page, owner: physical.device, accessors: 0, is_plain: false };
+        let mapping = Mapping { physical: page, owner: physical.device, accessors: 0, kind: Kind::Page };
         self.memory.mappings.insert(address, bytes, mapping);
         Ok(())
     }
@@ -154,7 +195,7 @@ impl<S: Store> Machine<S> {
     /// The size and device of the plain allocation that starts at `address`.
     pub fn plain_allocation(&self, address: u64) -> Option<(u64, usize)> {
         let (bytes, mapping) = self.memory.mappings.get(address)?;
-        mapping.is_plain.then_some((bytes, mapping.owner))
+        (mapping.kind == Kind::Plain).then_some((bytes, mapping.owner))
     }
 
     /// The start, size and device of the one mapping or plain allocation that holds `address`.
@@ -168,7 +209,7 @@ impl<S: Store> Machine<S> {
         let (mut at, end) = (address, address.saturating_add(bytes));
         while at < end {
             let found = self.memory.mappings.containing(at).filter(|(.., mapping)| {
-                let peers = if mapping.is_plain { self.gpus[mapping.owner].peers } else { 0 };
+                let peers = if mapping.kind == Kind::Plain { self.gpus[mapping.owner].peers } else { 0 };
                 (mapping.accessors | peers) & (1 << device) != 0
             });
             let Some((start, mapping_bytes, mapping)) = found else {
@@ -202,7 +243,7 @@ impl<S: Store> Machine<S> {
         self.enter(device, call)?;
         let (mut covered_bytes, mut count) = (0, 0);
         while covered_bytes < bytes
-            && let Some((page_bytes, Mapping { is_plain: false, .. })) =
+            && let Some((page_bytes, Mapping { kind: Kind::Page, .. })) =
                 self.memory.mappings.get(address + covered_bytes)
         {
             covered_bytes += page_bytes;
@@ -216,9 +257,29 @@ impl<S: Store> Machine<S> {
         Ok(())
     }
 
+    /// Takes over the mapping's reference to its physical memory.
+    fn map_anywhere(&mut self, bytes: u64, mapping: Mapping) -> Status<u64> {
+        let Some(address) = self.addresses.take(bytes, 0) else {
+            self.drop_reference(mapping.physical);
+            return Err(code::OUT_OF_MEMORY);
+        };
+        self.memory.mappings.insert(address, bytes, mapping);
+        Ok(address)
+    }
+
+    /// What is held now and at most.
+    fn held_bytes(&mut self, device: usize, place: Place) -> (&mut u64, &mut u64) {
+        let counters = &mut self.gpus[device].counters;
+        match place {
+            Place::Device => (&mut counters.held_bytes, &mut counters.peak_held_bytes),
+            Place::Host => (&mut self.host.held_bytes, &mut self.host.peak_held_bytes),
+        }
+    }
+
     fn new_physical(
         &mut self,
         device: usize,
+        place: Place,
         bytes: u64,
         charged_bytes: u64,
         has_handle: bool,
@@ -226,16 +287,20 @@ impl<S: Store> Machine<S> {
         let start =
             self.memory.physical_end.checked_next_multiple_of(GRANULE_BYTES).map(|s| s.max(GRANULE_BYTES));
         let end = start.and_then(|start| start.checked_add(bytes));
-        let (Some(start), Some(end), true) = (start, end, charged_bytes <= self.free_bytes(device)) else {
+        let room_bytes = match place {
+            Place::Device => self.free_bytes(device),
+            Place::Host => self.host.limit_bytes.saturating_sub(self.host.held_bytes),
+        };
+        let (Some(start), Some(end), true) = (start, end, charged_bytes <= room_bytes) else {
             return Err(code::OUT_OF_MEMORY);
         };
-        let counters = &mut self.gpus[device].counters;
-        counters.held_bytes += charged_bytes;
-        counters.peak_held_bytes = counters.peak_held_bytes.max(counters.held_bytes);
+        let (held_bytes, peak_held_bytes) = self.held_bytes(device, place);
+        *held_bytes += charged_bytes;
+        *peak_held_bytes = (*peak_held_bytes).max(*held_bytes);
         self.memory.physical_end = end;
         self.memory
             .physical
-            .insert(start, Physical { device, bytes, charged_bytes, references: 1, has_handle });
+            .insert(start, Physical { device, place, bytes, charged_bytes, references: 1, has_handle });
         Ok(start)
     }
 
@@ -243,8 +308,9 @@ impl<S: Store> Machine<S> {
         let physical = self.memory.physical.get_mut(&start).expect("references keep physical memory alive");
         physical.references -= 1;
         if physical.references == 0 {
-            let span = Span { start, bytes: physical.bytes };
-            self.gpus[physical.device].counters.held_bytes -= physical.charged_bytes;
+            let Physical { device, place, bytes, charged_bytes, .. } = *physical;
+            let span = Span { start, bytes };
+            *self.held_bytes(device, place).0 -= charged_bytes;
             self.memory.physical.remove(&start);
             self.store.discard(span);
             self.buffers.forget(span);

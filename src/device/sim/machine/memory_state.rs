@@ -27,8 +27,40 @@ pub struct Resources {
     pub events: usize,
 }
 
+/// The host's memory, as far as the driver hands it out.
+pub struct Host {
+    /// Whether `cuMemCreate` takes a host location.
+    pub has_pages: bool,
+    pub limit_bytes: u64,
+    pub held_bytes: u64,
+    pub peak_held_bytes: u64,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self { has_pages: true, limit_bytes: u64::MAX, held_bytes: 0, peak_held_bytes: 0 }
+    }
+}
+
+/// Where physical memory lies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Device,
+    Host,
+}
+
+/// What made a mapping: `cuMemMap`, `cuMemAlloc` or `cuMemHostAlloc`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Page,
+    Plain,
+    Pinned,
+}
+
 pub(super) struct Physical {
+    /// For host memory, the device that asked for it.
     pub device: usize,
+    pub place: Place,
     pub bytes: u64,
     pub charged_bytes: u64,
     /// Its mappings, plus one while `has_handle`.
@@ -42,7 +74,7 @@ pub(super) struct Mapping {
     pub owner: usize,
     /// One bit for each device that may read and write.
     pub accessors: u64,
-    pub is_plain: bool,
+    pub kind: Kind,
 }
 
 #[derive(Default)]

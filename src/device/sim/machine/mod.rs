@@ -23,7 +23,7 @@ pub use stream_state::CaptureMode;
 
 use addresses::AddressSpace;
 use counters::Fault;
-use memory_state::{Buffers, Memory};
+use memory_state::{Buffers, Host, Memory};
 use stream_state::Streams;
 
 /// Access rights are kept as one bit for each device.
@@ -100,6 +100,9 @@ pub trait Store {
     fn attach(&mut self, _address: u64, _physical: Span) {}
     /// These addresses lead nowhere any more.
     fn detach(&mut self, _address: u64, _bytes: u64) {}
+    /// The same two for pinned memory, which the host reads and writes itself.
+    fn attach_pinned(&mut self, _address: u64, _bytes: u64) {}
+    fn detach_pinned(&mut self, _address: u64, _bytes: u64) {}
     /// This memory has gone back to the device.
     fn discard(&mut self, physical: Span);
 }
@@ -116,6 +119,7 @@ struct Gpu {
 pub struct Machine<S> {
     pub store: S,
     pub options: SimOptions,
+    pub host: Host,
     gpus: Vec<Gpu>,
     addresses: AddressSpace,
     memory: Memory,
@@ -135,6 +139,7 @@ impl<S: Store> Machine<S> {
         let space_bytes = options.address_space_bytes.unwrap_or(ample_bytes.max(1 << 45)).min(1 << 62);
         Self {
             store,
+            host: Host::default(),
             gpus: (0..options.devices).map(|_| Gpu::default()).collect(),
             addresses: AddressSpace::new(first_address, space_bytes, options.recycle_addresses),
             memory: Memory::default(),

@@ -1,0 +1,81 @@
+//! Host memory, through the CUDA driver.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+
+use super::library::{check, driver_symbol};
+use super::{CudaDevice, driver};
+use crate::device::error::DeviceResult;
+use crate::device::host::HostAccess;
+use crate::device::interface::PageHandle;
+
+// From cuda.h. Bindings for toolkits before 12.2 lack both.
+const ATTRIBUTE_HOST_NUMA_ID: u32 = 134;
+const LOCATION_HOST_NUMA: i32 = 3;
+
+type GetAttribute = unsafe extern "C" fn(*mut i32, u32, sys::CUdevice) -> u32;
+type Create = unsafe extern "C" fn(*mut u64, usize, *const PageProperties, u64) -> u32;
+
+/// `CUmemAllocationProp`, with a location that the bindings' enumeration may not be able to hold.
+#[repr(C)]
+#[derive(Default)]
+struct PageProperties {
+    kind: u32,
+    handle_types: u32,
+    location: [i32; 2],
+    unused: [u64; 2],
+}
+
+const _: () = assert!(size_of::<PageProperties>() == size_of::<sys::CUmemAllocationProp>());
+
+impl CudaDevice {
+    fn host_numa_node(&self) -> DeviceResult<i32> {
+        let (symbol, mut node) = (driver_symbol(c"cuDeviceGetAttribute")?, 0);
+        // SAFETY: this is the signature that cuda.h gives the symbol, and the output is a local.
+        check("cuDeviceGetAttribute", unsafe {
+            std::mem::transmute::<*mut c_void, GetAttribute>(symbol)(
+                &mut node,
+                ATTRIBUTE_HOST_NUMA_ID,
+                self.device,
+            )
+        })?;
+        // Without NUMA the attribute is -1, and the node must be 0.
+        Ok(node.max(0))
+    }
+}
+
+impl HostAccess for CudaDevice {
+    fn create_host_page(&self, bytes: u64) -> DeviceResult<PageHandle> {
+        let (symbol, mut page) = (driver_symbol(c"cuMemCreate")?, 0);
+        self.in_relaxed_context(|| {
+            let properties = PageProperties {
+                kind: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
+                location: [LOCATION_HOST_NUMA, self.host_numa_node()?],
+                ..PageProperties::default()
+            };
+            // SAFETY: this is the signature that cuda.h gives the symbol, and both pointers are to locals.
+            check("cuMemCreate", unsafe {
+                std::mem::transmute::<*mut c_void, Create>(symbol)(&mut page, bytes as usize, &properties, 0)
+            })
+        })?;
+        Ok(PageHandle(page))
+    }
+
+    fn allocate_pinned(&self, bytes: u64) -> DeviceResult<u64> {
+        let mut pointer = null_mut();
+        self.in_relaxed_context(|| {
+            driver!(cuMemHostAlloc(&mut pointer, bytes as usize, sys::CU_MEMHOSTALLOC_PORTABLE))
+        })?;
+        Ok(pointer as u64)
+    }
+
+    fn free_pinned(&self, address: u64) -> DeviceResult<()> {
+        self.in_relaxed_context(|| driver!(cuMemFreeHost(address as *mut c_void)))
+    }
+
+    fn copy(&self, to: u64, from: u64, bytes: u64) -> DeviceResult<()> {
+        self.in_relaxed_context(|| driver!(cuMemcpy(to, from, bytes as usize)))
+    }
+}
