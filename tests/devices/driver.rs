@@ -5,7 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cudapool::internal::MIB;
-use cudapool::{Allocator, Config, DeviceError, Error, PassThrough, Pool, SimDevice, Stream};
+use cudapool::{
+    Allocator, Config, DeviceError, Error, MemoryAction, MemoryEvent, Observer, PassThrough, Pool, SimDevice,
+    Stream,
+};
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use crate::standin;
@@ -55,23 +58,90 @@ fn a_missing_driver_or_device_is_an_error() {
     );
 }
 
+/// A search path on which a library with no functions comes before the stand-in, under this name.
+fn path_with_empty_library(name: &str) -> String {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("empty-{name}"));
+    if !folder.join(name).exists() {
+        std::fs::create_dir_all(&folder).unwrap();
+        let mut compile = std::process::Command::new("cc");
+        assert!(
+            compile
+                .args(["-shared", "-xc", "/dev/null", "-o"])
+                .arg(folder.join(name))
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+    format!("{}:{}", folder.display(), standin::directory().display())
+}
+
 #[test]
 fn a_missing_symbol_is_an_error() {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("empty-driver");
-    std::fs::create_dir_all(&folder).unwrap();
-    let mut compile = std::process::Command::new("cc");
-    assert!(
-        compile
-            .args(["-shared", "-xc", "/dev/null", "-o"])
-            .arg(folder.join("libcuda.so"))
-            .status()
-            .unwrap()
-            .success()
-    );
-    let paths = format!("{}:{}", folder.display(), standin::directory().display());
-    standin::run(&[("LD_LIBRARY_PATH", &paths)], || {
-        assert!(unavailable(Pool::cuda(0, Config::default())).contains("the driver lacks"));
+    if std::env::var("LD_LIBRARY_PATH").is_ok_and(|path| path.contains("empty-libcuda.so.1")) {
+        return assert!(unavailable(Pool::cuda(0, Config::default())).contains("the driver lacks"));
+    }
+    // Not `standin::run`, whose last check needs the stand-in.
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args([std::thread::current().name().unwrap(), "--exact"]);
+    let output = child.env("LD_LIBRARY_PATH", path_with_empty_library("libcuda.so.1")).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+}
+
+#[test]
+fn the_toolkits_stub_does_not_hide_the_driver() {
+    standin::run(&[("LD_LIBRARY_PATH", &path_with_empty_library("libcuda.so"))], || {
+        use_and_give_back(&pool(0, ""));
     });
+}
+
+#[test]
+fn not_ready_from_set_access_is_a_shortage() {
+    standin::run(&[], || {
+        let pool = pool(0, "");
+        for _ in 0..20 {
+            fail_next(c"cuMemSetAccess", sys::CUresult::CUDA_ERROR_NOT_READY);
+        }
+        // Either the pool's own retry cures it, or the caller hears of a shortage and may try again.
+        let mut outcomes = std::iter::repeat_with(|| pool.allocate(30 * MIB, Stream::LEGACY)).take(21);
+        assert!(outcomes.find(|outcome| !matches!(outcome, Err(Error::OutOfMemory(_)))).unwrap().is_ok());
+    });
+}
+
+#[test]
+fn a_free_by_address_does_not_wait_for_another_device() {
+    unsafe extern "C" {
+        fn cudapool_internal_free(address: u64);
+    }
+    /// Frees a block of device 1 on another thread, while it holds up device 0.
+    struct Meanwhile(u64);
+    impl Observer for Meanwhile {
+        fn observe(&self, event: MemoryEvent) {
+            if event.action == MemoryAction::Alloc {
+                let (address, (done, is_done)) = (self.0, std::sync::mpsc::channel());
+                std::thread::spawn(move || {
+                    // SAFETY: the block is live, and this is its one free.
+                    unsafe { cudapool_internal_free(address) };
+                    done.send(())
+                });
+                is_done.recv_timeout(std::time::Duration::from_secs(20)).expect("the free is stuck");
+            }
+        }
+    }
+    for no_caching in ["0", "1"] {
+        let is_child =
+            standin::run_for_stderr(&[("STANDIN_DEVICES", "2"), ("CUDAPOOL_NO_CACHING", no_caching)], || {
+                let (busy, other) = (cudapool::global(0).unwrap(), cudapool::global(1).unwrap());
+                let address = other.allocate(MIB, Stream::LEGACY).unwrap().address();
+                busy.add_observer(Arc::new(Meanwhile(address))).unwrap();
+                let _held_up = busy.allocate(MIB, Stream::LEGACY).unwrap();
+                assert_eq!(other.stats().allocated_blocks.all.current, 0);
+            })
+            .is_none();
+        if is_child {
+            break;
+        }
+    }
 }
 
 #[test]

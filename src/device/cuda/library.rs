@@ -1,45 +1,75 @@
 //! Finding the driver, and knowing when it may no longer be called.
 
 use std::ffi::{CStr, c_void};
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 
 use cudarc::driver::sys;
 use once_cell::sync::OnceCell;
 
 use crate::device::error::{DeviceError, DeviceResult};
 
-/// In the order in which cudarc tries them, so that both find the same library.
-const FILE_NAMES: [&CStr; 2] = [c"libcuda.so", c"libcuda.so.1"];
+/// The driver installs the first. The second is often the toolkit's stub, in which every call fails.
+const FILE_NAMES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
 
-/// What is called through cudarc, which would panic on a missing symbol.
-const SYMBOLS: [&CStr; 26] = [
-    c"cuInit",
-    c"cuDeviceGetCount",
-    c"cuDeviceGet",
-    c"cuDeviceGetAttribute",
-    c"cuDevicePrimaryCtxRetain",
-    c"cuDevicePrimaryCtxRelease_v2",
-    c"cuCtxGetCurrent",
-    c"cuCtxPushCurrent_v2",
-    c"cuCtxPopCurrent_v2",
-    c"cuCtxSynchronize",
-    c"cuThreadExchangeStreamCaptureMode",
-    c"cuMemGetInfo_v2",
-    c"cuMemGetAllocationGranularity",
-    c"cuMemAddressReserve",
-    c"cuMemAddressFree",
-    c"cuMemCreate",
-    c"cuMemRelease",
-    c"cuMemMap",
-    c"cuMemUnmap",
-    c"cuMemSetAccess",
-    c"cuEventCreate",
-    c"cuEventDestroy_v2",
-    c"cuEventRecord",
-    c"cuEventQuery",
-    c"cuEventSynchronize",
-    c"cuStreamWaitEvent",
-];
+/// Makes one driver call, and names it in the error.
+///
+/// cudarc only lends the signature: it would load `libcuda.so` first, and panic on a missing symbol.
+macro_rules! driver {
+    ($function:ident($($argument:expr),*)) => {
+        $crate::device::cuda::driver!(@name $function [] $($argument,)*)
+    };
+    // Each round makes a new variable, since names in macros are hygienic.
+    (@name $function:ident [$($named:tt)*] $next:expr, $($rest:expr,)*) => {
+        $crate::device::cuda::driver!(@name $function [$($named)* (parameter $next)] $($rest,)*)
+    };
+    (@inferred $parameter:ident) => { _ };
+    (@name $function:ident [$(($parameter:ident $argument:expr))*]) => {{
+        static SYMBOL: $crate::device::cuda::Symbol =
+            $crate::device::cuda::Symbol::new(concat!(stringify!($function), "\0"));
+        // SAFETY: the branch that never runs gives the parameters cudarc's types for this symbol. Pointer
+        // arguments are to locals, and handles are the driver's own: they come from other calls to it, and
+        // streams pass `raw_stream`.
+        let call = |symbol: *mut std::ffi::c_void, $($parameter),*| unsafe {
+            if false {
+                return cudarc::driver::sys::$function($($parameter),*) as u32;
+            }
+            std::mem::transmute::<
+                *mut std::ffi::c_void,
+                unsafe extern "C" fn($($crate::device::cuda::driver!(@inferred $parameter)),*) -> u32,
+            >(symbol)($($parameter),*)
+        };
+        match SYMBOL.address() {
+            Ok(symbol) => $crate::device::cuda::check(stringify!($function), call(symbol, $($argument),*)),
+            Err(error) => Err(error),
+        }
+    }};
+}
+pub(crate) use driver;
+
+/// A function of the driver, looked up at its first call.
+pub struct Symbol {
+    /// Ends with a NUL.
+    name: &'static str,
+    address: AtomicPtr<c_void>,
+}
+
+impl Symbol {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, address: AtomicPtr::new(std::ptr::null_mut()) }
+    }
+
+    #[inline]
+    pub fn address(&self) -> DeviceResult<*mut c_void> {
+        let known = self.address.load(Ordering::Acquire);
+        if known.is_null() { self.look_up() } else { Ok(known) }
+    }
+
+    #[cold]
+    fn look_up(&self) -> DeviceResult<*mut c_void> {
+        let name = CStr::from_bytes_with_nul(self.name.as_bytes()).expect("`driver!` ends the name");
+        driver_symbol(name).inspect(|&address| self.address.store(address, Ordering::Release))
+    }
+}
 
 const NO_DEVICE: u32 = sys::CUresult::CUDA_ERROR_NO_DEVICE as u32;
 
@@ -75,7 +105,6 @@ impl Library {
     }
 
     fn load() -> DeviceResult<Self> {
-        SYMBOLS.into_iter().try_for_each(|name| driver_symbol(name).map(drop))?;
         // SAFETY: these are the signatures that cuda.h gives the symbols.
         let library = unsafe {
             Self {
@@ -92,14 +121,13 @@ impl Library {
                 mem_free: std::mem::transmute::<*mut c_void, MemFree>(driver_symbol(c"cuMemFree_v2")?),
             }
         };
-        // SAFETY: the symbol exists, and takes no pointer.
-        match unsafe { sys::cuInit(0) } as u32 {
-            0 => {}
-            NO_DEVICE => {
-                return Err(unavailable("cuInit found no GPU: is one visible to this process?".into()));
+        driver!(cuInit(0)).map_err(|error| match error {
+            DeviceError::Call { code: NO_DEVICE, .. } => {
+                unavailable("cuInit found no GPU: is one visible to this process?".into())
             }
-            code => return Err(unavailable(format!("cuInit failed with CUDA error {code}"))),
-        }
+            DeviceError::Unavailable(_) => error,
+            _ => unavailable(error.to_string()),
+        })?;
         // SAFETY: both handlers only store to an atomic. Exit handlers run newest first, so ours comes
         // before any that the driver registered in `cuInit`.
         unsafe {

@@ -6,28 +6,28 @@ mod host;
 mod library;
 mod probe;
 
+#[cfg(unix)]
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUresult};
 
 use library::{Library, check_process, unavailable};
-pub(crate) use library::{check, driver_symbol};
+pub(crate) use library::{Symbol, check, driver, driver_symbol};
+use probe::PageKind;
 
 use crate::device::error::{DeviceError, DeviceResult};
 use crate::device::interface::{Device, EventHandle, MemoryInfo, PageHandle};
 use crate::device::stream::Stream;
 
-/// Makes one driver call, and names it in the error.
-macro_rules! driver {
-    ($function:ident($($argument:expr),*)) => {{
-        // SAFETY: `Library::get` has loaded the driver. Pointer arguments are to locals, and handles are the
-        // driver's own: they come from other calls to it, and streams pass `raw_stream`.
-        let code = unsafe { cudarc::driver::sys::$function($($argument),*) };
-        $crate::device::cuda::check(stringify!($function), code as u32)
-    }};
-}
-pub(crate) use driver;
+const BY_DESCRIPTOR: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+/// By ordinal. Several `CudaDevice`s may stand for one GPU.
+static NANOS_IN_DRIVER: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
 /// One GPU, with a reference to its primary context.
 pub(crate) struct CudaDevice {
@@ -36,8 +36,7 @@ pub(crate) struct CudaDevice {
     device: sys::CUdevice,
     context: sys::CUcontext,
     granularity_bytes: Option<u64>,
-    /// Whether pages may be registered with a network card, as memory from `cuMemAlloc` always may.
-    has_rdma_pages: bool,
+    page_kind: PageKind,
 }
 
 // SAFETY: a context handle may be used from any thread, and the driver does its own locking.
@@ -62,16 +61,48 @@ impl CudaDevice {
         let (mut device, mut context) = (0, null_mut());
         driver!(cuDeviceGet(&mut device, ordinal as i32))?;
         relaxed(|| driver!(cuDevicePrimaryCtxRetain(&mut context, device)))?;
-        let mut opened =
-            Self { library, ordinal, device, context, granularity_bytes: None, has_rdma_pages: false };
-        opened.probe_pages()?;
+        let mut opened = Self {
+            library,
+            ordinal,
+            device,
+            context,
+            granularity_bytes: None,
+            page_kind: PageKind::default(),
+        };
+        for kind in probe::claimed_kinds(device)? {
+            opened.page_kind = kind;
+            let granule_bytes = match opened.ask_granularity() {
+                Err(DeviceError::Call { code, .. }) if code == CUresult::CUDA_ERROR_NOT_SUPPORTED as u32 => {
+                    continue;
+                }
+                Err(_) if kind != PageKind::default() => continue,
+                answer => answer?,
+            };
+            opened.granularity_bytes = Some(granule_bytes);
+            if probe::works(&opened, kind, granule_bytes)? {
+                break;
+            }
+            opened.granularity_bytes = None;
+        }
         Ok(opened)
+    }
+
+    /// How long this library's driver calls for a GPU have taken so far, waits included.
+    pub fn time_in_driver(ordinal: usize) -> Duration {
+        Duration::from_nanos(NANOS_IN_DRIVER.get(ordinal).map_or(0, |nanos| nanos.load(Ordering::Relaxed)))
     }
 
     /// Runs driver calls with this device's context current, and puts the thread's own back.
     #[inline]
     pub fn in_context<T>(&self, calls: impl FnOnce() -> DeviceResult<T>) -> DeviceResult<T> {
         check_process()?;
+        let calls = || {
+            let (start, result) = (Instant::now(), calls());
+            if let Some(nanos) = NANOS_IN_DRIVER.get(self.ordinal) {
+                nanos.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+            }
+            result
+        };
         let mut current = null_mut();
         driver!(cuCtxGetCurrent(&mut current))?;
         if current == self.context {
@@ -102,12 +133,31 @@ impl CudaDevice {
         self.in_relaxed_context(|| driver!(cuStreamSynchronize(stream)))
     }
 
-    fn reserve_aligned(&self, bytes: u64, alignment_bytes: u64) -> DeviceResult<u64> {
-        let mut address = 0;
+    /// A file descriptor through which another process can open the page. It keeps the memory alive.
+    #[cfg(unix)]
+    pub fn export_page(&self, page: PageHandle) -> DeviceResult<OwnedFd> {
+        let mut descriptor: RawFd = -1;
+        let out = (&raw mut descriptor).cast();
+        self.in_relaxed_context(|| driver!(cuMemExportToShareableHandle(out, page.0, BY_DESCRIPTOR, 0)))?;
+        // SAFETY: the driver has just opened it for this caller.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    }
+
+    /// Opens a page that another process has exported. Release it like any other.
+    #[cfg(unix)]
+    pub fn import_page(&self, descriptor: BorrowedFd<'_>) -> DeviceResult<PageHandle> {
+        let (mut page, number) = (0, descriptor.as_raw_fd() as usize as *mut _);
         self.in_relaxed_context(|| {
-            driver!(cuMemAddressReserve(&mut address, bytes as usize, alignment_bytes as usize, 0, 0))
+            driver!(cuMemImportFromShareableHandle(&mut page, number, BY_DESCRIPTOR))
         })?;
-        Ok(address)
+        Ok(PageHandle(page))
+    }
+
+    fn ask_granularity(&self) -> DeviceResult<u64> {
+        let (mut bytes, properties) = (0, self.page_properties());
+        let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        self.in_context(|| driver!(cuMemGetAllocationGranularity(&mut bytes, &properties, least)))?;
+        Ok(bytes as u64)
     }
 
     fn page_properties(&self) -> sys::CUmemAllocationProp {
@@ -115,7 +165,10 @@ impl CudaDevice {
         let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.location = location(self.ordinal as i32);
-        properties.allocFlags.gpuDirectRDMACapable = self.has_rdma_pages.into();
+        properties.allocFlags.gpuDirectRDMACapable = self.page_kind.is_for_rdma.into();
+        if self.page_kind.is_exportable {
+            properties.requestedHandleTypes = BY_DESCRIPTOR;
+        }
         properties
     }
 }
@@ -164,7 +217,11 @@ impl Device for CudaDevice {
     }
 
     fn reserve(&self, bytes: u64) -> DeviceResult<u64> {
-        self.reserve_aligned(bytes, self.granularity_bytes.unwrap_or(0))
+        let (mut address, alignment_bytes) = (0, self.granularity_bytes.unwrap_or(0) as usize);
+        self.in_relaxed_context(|| {
+            driver!(cuMemAddressReserve(&mut address, bytes as usize, alignment_bytes, 0, 0))
+        })?;
+        Ok(address)
     }
 
     fn unreserve(&self, address: u64, bytes: u64) -> DeviceResult<()> {
@@ -194,7 +251,13 @@ impl Device for CudaDevice {
             location: location(i32::try_from(accessor).unwrap_or(i32::MAX)),
             flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
-        self.in_relaxed_context(|| driver!(cuMemSetAccess(address, bytes as usize, &access, 1)))
+        match self.in_relaxed_context(|| driver!(cuMemSetAccess(address, bytes as usize, &access, 1))) {
+            // Under WSL and Windows, this is how a nearly full device answers.
+            Err(DeviceError::Call { code, .. }) if code == CUresult::CUDA_ERROR_NOT_READY as u32 => {
+                Err(DeviceError::OutOfMemory)
+            }
+            result => result,
+        }
     }
 
     fn create_event(&self) -> DeviceResult<EventHandle> {

@@ -1,56 +1,65 @@
 //! Finds out which pages a device really gives. Its attributes can promise more than its driver delivers.
 
+use cudarc::driver::sys::CUdevice;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
-use cudarc::driver::sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
 use cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_SUPPORTED;
 
-use super::{CudaDevice, driver};
+use super::library::driver;
 use crate::device::error::{DeviceError, DeviceResult};
 use crate::device::interface::Device;
 
-impl CudaDevice {
-    /// Sets `granularity_bytes` and `has_rdma_pages`.
-    pub(super) fn probe_pages(&mut self) -> DeviceResult<()> {
-        // The older name of "virtual memory management", which all bindings have.
-        if !self.claims(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? {
-            return Ok(());
-        }
-        if self.claims(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)? {
-            self.has_rdma_pages = true;
-            // Some drivers for WSL create such a page and then refuse access to it.
-            self.granularity_bytes = self.try_smallest_range(Self::try_page).ok();
-            self.has_rdma_pages = self.granularity_bytes.is_some();
-        }
-        if !self.has_rdma_pages {
-            self.granularity_bytes = match self.try_smallest_range(|_, _, _| Ok(())) {
-                // Some virtual GPUs refuse the first reservation.
-                Err(DeviceError::Call { code, .. }) if code == CUDA_ERROR_NOT_SUPPORTED as u32 => None,
-                trial => Some(trial?),
-            };
-        }
-        Ok(())
-    }
+/// What a page can do only if it was created for that. Memory from `cuMemAlloc` can always do both.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct PageKind {
+    /// A network card may register it.
+    pub is_for_rdma: bool,
+    /// Another process may open it, through a file descriptor.
+    pub is_exportable: bool,
+}
 
-    fn claims(&self, attribute: CUdevice_attribute) -> DeviceResult<bool> {
+/// The kinds that the device claims to have, best first. None, if it has no virtual memory management.
+pub fn claimed_kinds(device: CUdevice) -> DeviceResult<Vec<PageKind>> {
+    let claims = |attribute: CUdevice_attribute| {
         let mut value = 0;
-        driver!(cuDeviceGetAttribute(&mut value, attribute, self.device)).map(|()| value != 0)
+        driver!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value != 0)
+    };
+    // The older name of "virtual memory management", which all bindings have.
+    if !claims(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? {
+        return Ok(Vec::new());
     }
+    let has_rdma = claims(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
+    let has_export = claims(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?;
+    let all = [(true, true), (false, true), (true, false), (false, false)];
+    let kinds = all.into_iter().map(|(is_for_rdma, is_exportable)| PageKind { is_for_rdma, is_exportable });
+    Ok(kinds.filter(|kind| (has_rdma || !kind.is_for_rdma) && (has_export || !kind.is_exportable)).collect())
+}
 
-    /// Lends `trial` the address and size of a reservation of one granule, and returns that size.
-    fn try_smallest_range(&self, trial: fn(&Self, u64, u64) -> DeviceResult<()>) -> DeviceResult<u64> {
-        let (mut bytes, properties) = (0, self.page_properties());
-        self.in_context(|| {
-            driver!(cuMemGetAllocationGranularity(&mut bytes, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM))
-        })?;
-        let bytes = bytes as u64;
-        let address = self.reserve_aligned(bytes, bytes)?;
-        trial(self, address, bytes).and(self.unreserve(address, bytes)).map(|()| bytes)
+/// Whether `device`, which is set to create pages of this kind and granularity, can really use them.
+pub fn works(device: &dyn Device, kind: PageKind, granule_bytes: u64) -> DeviceResult<bool> {
+    let is_plain = kind == PageKind::default();
+    let trial = device.reserve(granule_bytes).and_then(|address| {
+        // Some drivers for WSL create a special page and then refuse access to it.
+        let usable = if is_plain { Ok(()) } else { try_page(device, address, granule_bytes) };
+        usable.and(device.unreserve(address, granule_bytes))
+    });
+    match trial {
+        // Some virtual GPUs refuse the first reservation.
+        Err(DeviceError::Call { code, .. }) if code == CUDA_ERROR_NOT_SUPPORTED as u32 => Ok(false),
+        Err(error) if is_plain => Err(error),
+        _ => Ok(trial.is_ok()),
     }
+}
 
-    fn try_page(&self, address: u64, bytes: u64) -> DeviceResult<()> {
-        let page = self.create_page(bytes)?;
-        self.map(address, bytes, page)
-            .and_then(|()| self.grant_access(address, bytes, self.ordinal).and(self.unmap(address, bytes)))
-            .and(self.release_page(page))
-    }
+fn try_page(device: &dyn Device, address: u64, bytes: u64) -> DeviceResult<()> {
+    let page = match device.create_page(bytes) {
+        // A device that is full for now is taken at its word.
+        Err(DeviceError::OutOfMemory) => return Ok(()),
+        page => page?,
+    };
+    device
+        .map(address, bytes, page)
+        .and_then(|()| {
+            device.grant_access(address, bytes, device.ordinal()).and(device.unmap(address, bytes))
+        })
+        .and(device.release_page(page))
 }
