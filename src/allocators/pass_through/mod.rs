@@ -1,0 +1,392 @@
+//! An allocator without a cache, so that memory checkers see the bounds and the life of every block.
+
+mod books;
+mod pools;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use books::{Block, Books};
+use pools::Pools;
+
+use crate::allocators::config::Config;
+use crate::allocators::error::{Error, OutOfMemory, Result};
+use crate::allocators::interface::{
+    Allocation, Allocator, BlockState, Issuer, MemoryAction, Observer, PoolId, PoolMemory, PoolRules,
+    PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
+};
+use crate::device::{CudaDevice, Device, DeviceError, SimDevice, Stream};
+use crate::support::sync::{Mutex, SegQueue};
+
+/// Sends every request to the driver, and waits for the whole device before every free.
+///
+/// Frees made during a capture that it knows of are put off. A capture that allocates needs a private pool,
+/// which reuses nothing and keeps its freed blocks until its last user has gone.
+pub struct PassThrough {
+    device: Arc<dyn Device>,
+    issuer: Issuer,
+    total_bytes: u64,
+    /// A limit in bytes from the settings, which no memory fraction lifts.
+    ceiling_bytes: u64,
+    checks_every_stream: bool,
+    state: Mutex<State>,
+    /// The end of each block, by its start. Its own lock, which is never held across a driver call.
+    ends: Mutex<BTreeMap<u64, u64>>,
+    callback_frees: SegQueue<u64>,
+}
+
+#[derive(Default)]
+struct State {
+    books: Books,
+    pools: Pools,
+    /// Freed blocks that no thread is giving back yet.
+    unreleased: Vec<u64>,
+    /// Freed blocks that a graph may still write to.
+    kept: BTreeMap<u64, PoolId>,
+    /// Freed blocks whose work has finished.
+    finished: Vec<u64>,
+    streams: BTreeSet<Stream>,
+    /// Handles that may be dead by now, and so are only touched by a call that names them.
+    checked_streams: BTreeSet<Stream>,
+    /// Other devices whose streams have used a block.
+    peers: BTreeMap<usize, Arc<dyn Device>>,
+}
+
+impl PassThrough {
+    /// An allocator for the GPU with this ordinal. Of the settings, only the memory limits and `check_streams` apply.
+    pub fn cuda(ordinal: usize, config: Config) -> Result<Self> {
+        Self::new(Arc::new(CudaDevice::open(ordinal)?), config)
+    }
+
+    /// An allocator for a simulated GPU.
+    pub fn simulated(device: &SimDevice, config: Config) -> Result<Self> {
+        Self::new(Arc::new(device.clone()), config)
+    }
+
+    #[doc(hidden)]
+    pub fn new(device: Arc<dyn Device>, config: Config) -> Result<Self> {
+        let allocator = Self {
+            total_bytes: device.memory_info()?.total_bytes,
+            ceiling_bytes: config.memory_limit_bytes.unwrap_or(u64::MAX),
+            checks_every_stream: config.check_streams,
+            device,
+            issuer: Issuer::default(),
+            state: Mutex::default(),
+            ends: Mutex::default(),
+            callback_frees: SegQueue::new(),
+        };
+        allocator.set_memory_fraction(config.memory_fraction)?;
+        Ok(allocator)
+    }
+
+    /// Gives every freed block back, unless a capture forbids the wait that this takes.
+    fn release_freed(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        while let Some(address) = self.callback_frees.pop() {
+            // The callback that named an unknown address is gone, and this caller is not at fault.
+            _ = state.mark_freed(address);
+        }
+        if (state.unreleased.is_empty() && state.finished.is_empty()) || state.pools.may_be_capturing() {
+            return Ok(());
+        }
+        for &stream in state.streams.difference(&state.checked_streams).filter(|_| !self.checks_every_stream)
+        {
+            if self.device.capture_id(stream)?.is_some() {
+                return Ok(());
+            }
+        }
+        let addresses = std::mem::take(&mut state.unreleased);
+        let peers: Vec<_> = state.peers.values().cloned().collect();
+        state.books.stats.host_waits += 1;
+        drop(state);
+
+        if let Err(error) = peers.iter().chain([&self.device]).try_for_each(|device| device.synchronize()) {
+            self.state.lock().unreleased.extend(addresses);
+            return Err(error.into());
+        }
+        self.state.lock().finished.extend(addresses);
+        while self.release_one()? {}
+        Ok(())
+    }
+
+    /// Gives back a block whose work has finished, if there is one.
+    fn release_one(&self) -> Result<bool> {
+        let mut state = self.state.lock();
+        let Some(address) = state.finished.pop() else { return Ok(false) };
+        // First, because the driver may hand the address to another thread as soon as it is freed.
+        let (block, source) = state.books.remove(address);
+        self.ends.lock().remove(&address);
+        drop(state);
+
+        if let Some(source) = &source {
+            source.free(address, block.bytes);
+        } else if let Err(error) = self.device.free(address) {
+            let mut state = self.state.lock();
+            state.unreleased.push(address);
+            state.books.insert(address, block, None);
+            return Err(error.into());
+        }
+        self.state.lock().books.stats.device_frees += 1;
+        Ok(true)
+    }
+
+    /// For callers whose own job is done whether or not the driver takes the memory now.
+    fn try_release_freed(&self) {
+        _ = self.release_freed();
+    }
+
+    fn out_of_memory(&self, books: &mut Books, request: Block) -> Error {
+        let device_free_bytes = self.device.memory_info().map_or(0, |info| info.free_bytes);
+        books.stats.out_of_memory_errors += 1;
+        books.announce(MemoryAction::OutOfMemory, device_free_bytes, request);
+        Error::from(OutOfMemory {
+            device: self.device.ordinal(),
+            request_bytes: request.bytes,
+            live_bytes: books.stats.allocated_bytes.all.current,
+            held_bytes: books.stats.reserved_bytes.all.current,
+            largest_free_block_bytes: 0,
+            limit_bytes: books.stats.limit_bytes,
+            device_free_bytes,
+            device_total_bytes: self.total_bytes,
+        })
+    }
+}
+
+impl Allocator for PassThrough {
+    fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
+        if bytes == 0 {
+            return Ok(Allocation::at(0));
+        }
+        let capture = self.device.capture_id(stream)?;
+        if capture.is_none() {
+            self.try_release_freed();
+        }
+        // Declared before the lock, so dropped after it.
+        let (pool, source) = self.state.lock().pools.route(&*self.device, stream, capture)?;
+        let block = Block { bytes, stream, pool, state: BlockState::Allocated };
+        let mut state = self.state.lock();
+        let Stats { limit_bytes, reserved_bytes, .. } = state.books.stats;
+        // Without a limit the driver decides: a pool's own allocator may have unmapped some of what is held.
+        let is_limited = limit_bytes < self.total_bytes;
+        let room_bytes =
+            if is_limited { limit_bytes.saturating_sub(reserved_bytes.all.current) } else { u64::MAX };
+        let obtained = match &source {
+            _ if bytes > room_bytes.min(REQUEST_BYTES_MAX) => Err(DeviceError::OutOfMemory),
+            None => self.device.allocate(bytes),
+            Some(source) => {
+                drop(state);
+                let address = source.allocate(bytes, stream);
+                state = self.state.lock();
+                address.filter(|&address| address != 0).ok_or(DeviceError::OutOfMemory)
+            }
+        };
+        match obtained {
+            Ok(address) => {
+                self.ends.lock().insert(address, address.saturating_add(bytes));
+                state.streams.insert(stream);
+                state.books.stats.device_allocations += 1;
+                state.books.insert(address, block, source.clone());
+                Ok(self.issuer.issue(address))
+            }
+            Err(DeviceError::OutOfMemory) => Err(self.out_of_memory(&mut state.books, block)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn free(&self, allocation: Allocation) -> Result<()> {
+        let address = self.issuer.redeem(allocation)?;
+        self.state.lock().mark_freed(address)?;
+        self.try_release_freed();
+        Ok(())
+    }
+
+    fn free_on(&self, allocation: Allocation, stream: Stream) -> Result<()> {
+        let address = self.issuer.redeem(allocation)?;
+        // The block's own stream may be gone by now.
+        let own = self.state.lock().books.block(address, BlockState::Allocated).map(|block| block.stream);
+        if own != Ok(stream) {
+            self.record_stream(address, stream)?;
+        }
+        self.free(Allocation::at(address))
+    }
+
+    fn free_from_callback(&self, allocation: Allocation) -> Result<()> {
+        self.callback_frees.push(self.issuer.redeem(allocation)?);
+        Ok(())
+    }
+
+    fn record_stream(&self, address: u64, stream: Stream) -> Result<()> {
+        if address != 0 {
+            let mut state = self.state.lock();
+            state.books.block(address, BlockState::Allocated)?;
+            state.streams.insert(stream);
+        }
+        Ok(())
+    }
+
+    fn record_peer_stream(&self, address: u64, peer: usize, _stream: Stream) -> Result<()> {
+        let mut state = self.state.lock();
+        state.books.block(address, BlockState::Allocated)?;
+        if let std::collections::btree_map::Entry::Vacant(slot) = state.peers.entry(peer) {
+            slot.insert(self.device.peer(peer)?);
+        }
+        Ok(())
+    }
+
+    fn block_bytes(&self, address: u64) -> Option<u64> {
+        self.state.lock().books.block(address, BlockState::Allocated).ok().map(|block| block.bytes)
+    }
+
+    fn owns(&self, address: u64) -> bool {
+        self.ends.lock().range(..=address).next_back().is_some_and(|(_, &end)| address < end)
+    }
+
+    fn check_stream(&self, stream: Stream) -> Result<()> {
+        self.state.lock().checked_streams.insert(stream);
+        Ok(())
+    }
+
+    fn retire_stream(&self, stream: Stream) -> Result<()> {
+        self.state.lock().streams.remove(&stream);
+        Ok(())
+    }
+
+    fn empty_cache(&self) -> Result<()> {
+        self.release_freed()
+    }
+
+    fn stats(&self) -> Stats {
+        self.state.lock().books.stats.clone()
+    }
+
+    fn reset_peaks(&self) {
+        self.state.lock().books.stats.reset_peaks();
+    }
+
+    fn reset_totals(&self) {
+        self.state.lock().books.stats.reset_totals();
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let segments =
+            self.state.lock().books.blocks().map(|(address, block)| block.segment(address)).collect();
+        Snapshot { device: self.device.ordinal(), segments }
+    }
+
+    fn set_memory_fraction(&self, fraction: f64) -> Result<()> {
+        if !(0.0..=1.0).contains(&fraction) {
+            return Err(Error::InvalidArgument(format!("the memory fraction {fraction} is not from 0 to 1")));
+        }
+        let share_bytes = (self.total_bytes as f64 * fraction).round() as u64;
+        self.state.lock().books.stats.limit_bytes = self.ceiling_bytes.min(share_bytes);
+        Ok(())
+    }
+
+    /// The settings that can change while running all concern the cache.
+    fn reconfigure(&self, _config: &Config) -> Result<()> {
+        Ok(())
+    }
+
+    fn retain_pool(&self, id: PoolId, memory: PoolMemory) -> Result<()> {
+        self.state.lock().pools.retain(id, &memory)
+    }
+
+    fn begin_pool(&self, id: PoolId, scope: PoolScope) -> Result<()> {
+        let mut state = self.state.lock();
+        state.pools.retain(id, &PoolMemory::Default)?;
+        state.pools.begin(id, scope);
+        Ok(())
+    }
+
+    fn end_pool(&self, id: PoolId) -> Result<()> {
+        let _scope = self.state.lock().pools.end(id)?;
+        Ok(())
+    }
+
+    fn release_pool(&self, id: PoolId) -> Result<()> {
+        let _source = self.state.lock().release_pool(id)?;
+        self.try_release_freed();
+        Ok(())
+    }
+
+    fn pool_users(&self, id: PoolId) -> usize {
+        self.state.lock().pools.users(id)
+    }
+
+    /// No block is ever split, and none is idle unless a graph needs it.
+    fn change_pool_rules(&self, id: PoolId, _change: &dyn Fn(&mut PoolRules)) -> Result<()> {
+        if self.pool_users(id) > 0 { Ok(()) } else { Err(Error::UnknownPool(id)) }
+    }
+
+    fn empty_pool(&self, _id: PoolId) -> Result<()> {
+        self.release_freed()
+    }
+
+    fn allocate_at(&self, address: u64, bytes: u64) -> Result<Allocation> {
+        let mut state = self.state.lock();
+        let block = state.books.block(address, BlockState::Free)?;
+        if bytes > block.bytes || state.kept.remove(&address).is_none() {
+            return Err(Error::UnknownAddress(address));
+        }
+        state.books.set_state(address, BlockState::Allocated);
+        Ok(self.issuer.issue(address))
+    }
+
+    fn add_observer(&self, observer: Arc<dyn Observer>) -> Result<()> {
+        self.state.lock().books.observers.add(observer);
+        Ok(())
+    }
+
+    fn remove_observer(&self, observer: &Arc<dyn Observer>) -> Result<()> {
+        let _removed = self.state.lock().books.observers.remove(observer);
+        Ok(())
+    }
+
+    fn set_observer(&self, observer: Option<Arc<dyn Observer>>) -> Result<()> {
+        let _previous = self.state.lock().books.observers.set(observer);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for PassThrough {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PassThrough").field("device", &self.device.ordinal()).finish_non_exhaustive()
+    }
+}
+
+impl Drop for PassThrough {
+    fn drop(&mut self) {
+        let state = self.state.get_mut();
+        (state.pools, state.finished) = Default::default();
+        state.unreleased = state.books.blocks().map(|(address, _)| address).collect();
+        self.try_release_freed();
+    }
+}
+
+impl State {
+    fn mark_freed(&mut self, address: u64) -> Result<()> {
+        if address == 0 {
+            return Ok(());
+        }
+        let pool = self.books.block(address, BlockState::Allocated)?.pool;
+        if self.pools.keeps_freed_blocks(pool) {
+            self.kept.insert(address, pool);
+            self.books.set_state(address, BlockState::Free);
+        } else {
+            self.unreleased.push(address);
+            self.books.set_state(address, BlockState::PendingFree);
+        }
+        Ok(())
+    }
+
+    fn release_pool(&mut self, id: PoolId) -> Result<pools::Source> {
+        let source = self.pools.release(id)?;
+        if self.pools.users(id) == 0 {
+            self.unreleased
+                .extend(self.kept.iter().filter(|&(_, &pool)| pool == id).map(|(address, _)| address));
+            self.kept.retain(|_, pool| *pool != id);
+        }
+        Ok(source)
+    }
+}
