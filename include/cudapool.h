@@ -101,12 +101,6 @@ typedef struct cudapool_stats {
 extern "C" {
 #endif // __cplusplus
 
-// The status of this thread's last failed call. A successful call leaves it alone.
-enum cudapool_status cudapool_last_status(void);
-
-// The message of this thread's last failed call, or "". It is valid until the thread's next failure.
-const char *cudapool_last_error(void);
-
 // Labels this thread's later allocations in snapshots, leak reports and memory checks. NULL or "" ends that.
 void cudapool_set_tag(const char *tag);
 
@@ -117,6 +111,12 @@ enum cudapool_status cudapool_write_snapshot(int device, const char *path);
 // Under the setting `debug:True`, waits for `device`, checks every block's guards and poison, and counts the
 // faults found since the last call, up to 1,000. Each is also printed. Not to be called during a graph capture.
 enum cudapool_status cudapool_check_memory(int device, size_t *faults);
+
+// The status of this thread's last failed call. A successful call leaves it alone.
+enum cudapool_status cudapool_last_status(void);
+
+// The message of this thread's last failed call, or "". It is valid until the thread's next failure.
+const char *cudapool_last_error(void);
 
 // Allocates uninitialised memory on `device`, aligned to 256 bytes, for use on `stream`.
 //

@@ -1,10 +1,10 @@
 //! The process-wide allocators: one for each device, made on first use and never dropped, so that a free
 //! still works while the process exits.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
 
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
@@ -14,10 +14,13 @@ use crate::allocators::pool::Pool;
 use crate::front_ends::diagnostics::{self, Diagnostics};
 pub(crate) use crate::front_ends::service::{DEVICES_MAX, Shutdown, check_in_service, shut_down};
 use crate::front_ends::service::{in_service, watch_for_forks};
+use crate::front_ends::setup::{ObserverMaker, Setup};
 use crate::tools::debug::MemoryFault;
 use crate::tools::record::Recorder;
 
 static ALLOCATORS: [OnceCell<&dyn Allocator>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
+/// Held while an allocator is created, so that none misses a change.
+static SETUP: Mutex<Setup> = Mutex::new(Setup::new());
 /// Bit `i` is set before the allocator of device `i` hands out its first block.
 static CREATED: AtomicU64 = AtomicU64::new(0);
 
@@ -67,15 +70,18 @@ fn create_once(device: usize) -> Result<&'static dyn Allocator> {
         Error::InvalidArgument(format!("device {} is not between 0 and {}", device as isize, DEVICES_MAX - 1))
     })?;
     watch_for_forks();
-    let allocator = slot.get_or_try_init(|| {
-        diagnostics::install(device, create(device)?, config()?)
-            .inspect(|_| _ = CREATED.fetch_or(1 << device, Ordering::Release))
-    })?;
-    Ok(*allocator)
+    let mut setup = SETUP.lock();
+    if let Some(allocator) = slot.get() {
+        return Ok(*allocator);
+    }
+    let config = setup.fix()?;
+    let allocator = diagnostics::install(device, create(device, config.clone())?, &config)?;
+    setup.observers_for(device).try_for_each(|observer| allocator.add_observer(observer))?;
+    CREATED.fetch_or(1 << device, Ordering::Release);
+    Ok(*slot.get_or_init(|| allocator))
 }
 
-fn create(device: usize) -> Result<Box<dyn Allocator>> {
-    let config = config()?.clone();
+fn create(device: usize, config: Config) -> Result<Box<dyn Allocator>> {
     Ok(if config.no_caching() {
         Box::new(PassThrough::cuda(device, config)?)
     } else {
@@ -83,10 +89,27 @@ fn create(device: usize) -> Result<Box<dyn Allocator>> {
     })
 }
 
-/// The settings of all devices. They are read as late as possible, since scripts set variables after imports.
-pub(crate) fn config() -> Result<&'static Config> {
-    static CONFIG: OnceCell<Config> = OnceCell::new();
-    CONFIG.get_or_try_init(Config::from_env)
+/// The settings of all devices, as they stand now.
+pub(crate) fn config() -> Result<Config> {
+    check_in_service()?;
+    SETUP.lock().config()
+}
+
+/// Changes how the allocators are set up: those that exist, and those that are made later.
+pub(crate) fn change_setup(change: impl FnOnce(&mut Setup) -> Result<()>) -> Result<()> {
+    check_in_service()?;
+    let mut setup = SETUP.lock();
+    change(&mut setup)?;
+    for_each(|allocator| allocator.reconfigure(&setup.config()?))
+}
+
+/// Gives each device's allocator an observer from `make`, now or when it is created.
+pub(crate) fn observe_every_device(make: ObserverMaker) -> Result<()> {
+    check_in_service()?;
+    let mut setup = SETUP.lock();
+    devices().try_for_each(|device| global(device)?.add_observer(make(device)))?;
+    setup.add_observer_maker(make);
+    Ok(())
 }
 
 /// The allocator of a device, if it was used. Unlike [`global`], this never creates a CUDA context.
@@ -123,16 +146,8 @@ pub(crate) fn owner(address: u64) -> Result<(usize, &'static dyn Allocator)> {
 
 // Trying a free on each device would not do: a busy pool queues it without looking at the address.
 fn search_owner(address: u64) -> Result<usize> {
-    thread_local! {
-        static LAST_OWNER: Cell<usize> = const { Cell::new(0) };
-    }
-    // A thread mostly works on one device. Asking that one first keeps it off the other devices' locks.
-    let last = LAST_OWNER.get();
-    for device in devices().filter(|&d| d >= last).chain(devices().filter(|&d| d < last)) {
-        if global(device)?.block_bytes(address).is_some() {
-            LAST_OWNER.set(device);
-            return Ok(device);
-        }
-    }
-    Err(Error::UnknownAddress(address))
+    check_in_service()?;
+    // A device whose allocator is still being published has no block yet.
+    let owns = |&device: &usize| ALLOCATORS[device].get().is_some_and(|allocator| allocator.owns(address));
+    devices().find(owns).ok_or(Error::UnknownAddress(address))
 }

@@ -6,3 +6,4 @@ pub mod ffi;
 pub mod global;
 pub mod interpose;
 mod service;
+mod setup;

@@ -11,16 +11,6 @@ typedef struct cudapool_internal_scope cudapool_internal_scope;
 // Receives text that is valid during the call.
 typedef void (*cudapool_internal_text_sink)(void *target, const char *text);
 
-// The settings that PyTorch reports.
-typedef struct cudapool_internal_settings {
-    // SIZE_MAX for none.
-    size_t max_split_size;
-    // 0 for none.
-    double garbage_collection_threshold;
-    bool expandable_segments;
-    uint32_t roundup_power2_divisions[16];
-} cudapool_internal_settings;
-
 typedef struct cudapool_internal_segment {
     int device;
     uint64_t address;
@@ -95,6 +85,16 @@ typedef struct cudapool_internal_scope_report {
     uint64_t left_alive_blocks;
 } cudapool_internal_scope_report;
 
+// The settings that PyTorch reports.
+typedef struct cudapool_internal_settings {
+    // SIZE_MAX for none.
+    size_t max_split_size;
+    // 0 for none.
+    double garbage_collection_threshold;
+    bool expandable_segments;
+    uint32_t roundup_power2_divisions[16];
+} cudapool_internal_settings;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -104,11 +104,6 @@ cudapool_status cudapool_internal_record_history(size_t max_entries, bool clear)
 
 // Sends this thread's tag to `sink`.
 void cudapool_internal_get_tag(cudapool_internal_text_sink sink, void *target);
-
-// Fills `settings`, and sends the whole settings string to `sink`.
-cudapool_status cudapool_internal_get_settings(struct cudapool_internal_settings *settings,
-                                               cudapool_internal_text_sink sink,
-                                               void *target);
 
 // Shows `visitor` the layout and the history of every device, with no lock held.
 cudapool_status cudapool_internal_snapshot(const struct cudapool_internal_visitor *visitor);
@@ -165,6 +160,20 @@ cudapool_status cudapool_internal_scope_finish(struct cudapool_internal_scope *s
                                                struct cudapool_internal_scope_report *report,
                                                cudapool_internal_text_sink sink,
                                                void *target);
+
+// Fills `settings`, and sends the whole settings string to `sink`.
+cudapool_status cudapool_internal_get_settings(struct cudapool_internal_settings *settings,
+                                               cudapool_internal_text_sink sink,
+                                               void *target);
+
+// Applies a settings string to every device, by the rules of PyTorch's _set_allocator_settings.
+cudapool_status cudapool_internal_apply_settings(const char *text);
+
+// Says that PyTorch allocates here, and so that every graph capture has a private pool open throughout.
+cudapool_status cudapool_internal_serve_pytorch(void);
+
+// Says that CuPy allocates here, and so that a graph capture may begin at any time.
+cudapool_status cudapool_internal_serve_cupy(void);
 
 #ifdef __cplusplus
 }  // extern "C"

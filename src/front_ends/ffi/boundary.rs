@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::public::{CUstream_st, cudapool_status};
+use super::public::types::{CUstream_st, cudapool_status};
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{Allocation, Allocator};
 use crate::device::{DeviceError, Stream};
@@ -107,6 +107,15 @@ pub fn stream(handle: *mut CUstream_st) -> Stream {
 #[inline(always)]
 pub fn pointer(allocation: Allocation) -> *mut c_void {
     allocation.address() as *mut c_void
+}
+
+/// Notes a use of the block at `address` on a stream of its device. Other addresses are ignored.
+pub fn record_stream(address: u64, handle: *mut CUstream_st) -> Result<()> {
+    let owner = global::owner(address);
+    match owner.and_then(|(_, allocator)| allocator.record_stream(address, stream(handle))) {
+        Err(Error::UnknownAddress(_)) => Ok(()),
+        result => result,
+    }
 }
 
 /// Fails if the argument called `name` is null.

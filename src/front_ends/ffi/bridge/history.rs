@@ -56,38 +56,6 @@ pub unsafe extern "C" fn cudapool_internal_get_tag(sink: cudapool_internal_text_
     unsafe { sink(target, c_text(current_tag().as_deref().unwrap_or_default()).as_ptr()) };
 }
 
-/// The settings that PyTorch reports.
-#[repr(C)]
-pub struct cudapool_internal_settings {
-    /// SIZE_MAX for none.
-    pub max_split_size: usize,
-    /// 0 for none.
-    pub garbage_collection_threshold: f64,
-    pub expandable_segments: bool,
-    pub roundup_power2_divisions: [u32; 16],
-}
-
-/// Fills `settings`, and sends the whole settings string to `sink`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cudapool_internal_get_settings(
-    settings: &mut cudapool_internal_settings,
-    sink: cudapool_internal_text_sink,
-    target: *mut c_void,
-) -> cudapool_status {
-    status(|| {
-        let config = global::config()?;
-        *settings = cudapool_internal_settings {
-            max_split_size: config.max_split_size_bytes.map_or(usize::MAX, |bytes| bytes as usize),
-            garbage_collection_threshold: config.garbage_collection_threshold.unwrap_or(0.0),
-            expandable_segments: config.expandable_segments.unwrap_or(true),
-            roundup_power2_divisions: config.roundup_divisions,
-        };
-        // SAFETY: the sink came with this target.
-        unsafe { sink(target, c_text(&config.to_string()).as_ptr()) };
-        Ok(())
-    })
-}
-
 #[repr(C)]
 pub struct cudapool_internal_segment {
     pub device: c_int,

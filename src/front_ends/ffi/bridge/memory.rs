@@ -6,7 +6,7 @@ use super::{cudapool_internal_object, history};
 use crate::allocators::error::Error;
 use crate::allocators::interface::{Allocation, Allocator};
 use crate::front_ends::ffi::boundary::{self, allocator, guard, or_print, pointer, status};
-use crate::front_ends::ffi::public::{self, CUstream_st, cudapool_status};
+use crate::front_ends::ffi::public::{CUstream_st, cudapool_status};
 use crate::front_ends::global;
 
 /// What one allocation or free did, for a profiler.
@@ -104,7 +104,7 @@ pub unsafe extern "C" fn cudapool_internal_record_stream(
     pointer: *mut c_void,
     stream: *mut CUstream_st,
 ) -> cudapool_status {
-    status(|| public::record_stream(pointer as u64, stream))
+    status(|| boundary::record_stream(pointer as u64, stream))
 }
 
 /// cudapool_empty_cache, with a status.

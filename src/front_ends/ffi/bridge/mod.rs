@@ -8,6 +8,7 @@ mod history;
 mod memory;
 mod pools;
 mod scopes;
+mod settings;
 
 use std::ffi::{CString, c_char, c_void};
 

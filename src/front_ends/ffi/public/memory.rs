@@ -74,15 +74,7 @@ pub unsafe extern "C" fn cudapool_free_from_callback(pointer: *mut c_void, devic
 /// reused ahead of that work. NULL and pointers from elsewhere are ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cudapool_record_stream(pointer: *mut c_void, stream: *mut CUstream_st) {
-    or_print(|| record_stream(pointer as u64, stream));
-}
-
-pub(in crate::front_ends::ffi) fn record_stream(address: u64, stream: *mut CUstream_st) -> Result<()> {
-    let owner = global::owner(address);
-    match owner.and_then(|(_, allocator)| allocator.record_stream(address, boundary::stream(stream))) {
-        Err(Error::UnknownAddress(_)) => Ok(()),
-        result => result,
-    }
+    or_print(|| boundary::record_stream(pointer as u64, stream));
 }
 
 /// Announces that `stream` gets no more work and is about to be destroyed. Its blocks may stay live.

@@ -2,24 +2,9 @@
 
 use std::ffi::c_int;
 
-use super::{CUstream_st, cudapool_status};
-use crate::allocators::interface::{PoolId, PoolMemory, PoolScope};
+use super::{CUstream_st, cudapool_pool_id, cudapool_status};
+use crate::allocators::interface::{PoolMemory, PoolScope};
 use crate::front_ends::ffi::boundary::{self, allocator, status};
-
-/// Names a private pool of one device. Choose any value but {0, 0} whose `high` is not UINT64_MAX. PyTorch's
-/// pools have one half 0.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct cudapool_pool_id {
-    pub high: u64,
-    pub low: u64,
-}
-
-impl From<cudapool_pool_id> for PoolId {
-    fn from(id: cudapool_pool_id) -> Self {
-        Self(id.high, id.low)
-    }
-}
 
 /// Creates a private pool, or adds a user to it. While it has a user, its memory is never moved, shared with
 /// other pools or given back. A new pool with `exportable` takes its memory from cuMemAlloc, for legacy IPC.
