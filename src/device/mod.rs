@@ -12,5 +12,5 @@ pub(crate) use cuda::{CudaDevice, driver, driver_symbol, raw_stream};
 pub use error::{DeviceError, DeviceResult};
 pub use host::HostAccess;
 pub use interface::{Device, EventHandle, MemoryInfo, PageHandle};
-pub use sim::{Call, CallCosts, Resources, SimCounters, SimDevice, SimOptions, Span};
+pub use sim::{Call, CallCosts, QueuedWork, Resources, SimCounters, SimDevice, SimOptions, Span};
 pub use stream::Stream;

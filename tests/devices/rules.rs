@@ -1,6 +1,6 @@
 //! Every other test leans on these checks, so each is shown to fire.
 
-use cudapool::internal::{Call, Device, MIB, PageHandle, SimOptions};
+use cudapool::internal::{Call, Device, EventHandle, MIB, PageHandle, SimOptions};
 use cudapool::{DeviceError, SimDevice, Stream};
 
 const PAGE: u64 = 2 * MIB;
@@ -38,7 +38,18 @@ impl Rig {
         self.device.retire(address);
     }
 
-    fn event_on(&self, stream: Stream) -> cudapool::internal::EventHandle {
+    fn read_on_side_and_free(&self) {
+        self.device.acquire(self.base, 1024, MAIN);
+        self.device.use_buffer(self.base, self.side);
+        self.device.retire(self.base);
+    }
+
+    fn context_event(&self) -> Result<EventHandle, DeviceError> {
+        let event = self.device.create_event()?;
+        self.device.record_context_event(event).map(|()| event)
+    }
+
+    fn event_on(&self, stream: Stream) -> EventHandle {
         let event = self.device.create_event().unwrap();
         self.device.record_event(event, stream).unwrap();
         event
@@ -99,6 +110,51 @@ fn order_rules() {
     });
     breaks("destroyed", |r, d| (d.destroy_stream(r.side), d.record_event(d.create_event().unwrap(), r.side)));
     breaks("another device", |r, d| d.record_event(d.sibling(1).create_event().unwrap(), r.side));
+}
+
+/// The owner has waited for nothing, so an event on it does not cover the reader.
+#[test]
+fn the_owners_work_is_not_enough_after_an_unrecorded_read() {
+    breaks("another stream", |r, d| {
+        let third = d.create_stream();
+        (r.read_on_side_and_free(), d.stream_wait_event(third, r.event_on(MAIN)), r.touch(r.base, third))
+    });
+    breaks("queued work", |r, d| {
+        (r.read_on_side_and_free(), d.synchronize_event(r.event_on(MAIN)), d.unmap(r.base, 2 * PAGE))
+    });
+    breaks("another stream", |r, _| (r.read_on_side_and_free(), r.touch(r.base, MAIN)));
+
+    let rig = rig();
+    rig.read_on_side_and_free();
+    rig.device.wait_for_work(MAIN, &rig.device.queued_work(rig.side));
+    rig.touch(rig.base, MAIN);
+    assert_eq!(rig.device.violations(), [""; 0]);
+}
+
+#[test]
+fn a_context_event_covers_every_stream_of_its_device() {
+    let rig = rig();
+    let (device, third) = (&rig.device, rig.device.create_stream());
+    rig.read_on_side_and_free();
+    device.destroy_stream(rig.side);
+    device.stream_wait_event(third, rig.context_event().unwrap()).unwrap();
+    rig.touch(rig.base, third);
+    device.synchronize_event(rig.context_event().unwrap()).unwrap();
+    device.unmap(rig.base, 2 * PAGE).unwrap();
+    assert_eq!(device.violations(), [""; 0]);
+}
+
+#[test]
+fn context_event_rules() {
+    breaks("queued work", |r, d| {
+        let too_early = r.context_event().unwrap();
+        (r.read_on_side_and_free(), d.synchronize_event(too_early), d.unmap(r.base, 2 * PAGE))
+    });
+    breaks("during a graph capture", |r, d| (d.begin_capture(r.side), r.context_event()));
+    breaks("another device", |_, d| d.record_context_event(d.sibling(1).create_event().unwrap()));
+
+    let old_driver = rig_with(SimOptions { context_events: false, ..SimOptions::default() });
+    assert!(!old_driver.device.has_context_events() && old_driver.context_event().is_err());
 }
 
 #[test]

@@ -84,6 +84,12 @@ impl Config {
         self.no_caching
     }
 
+    /// Promises that every graph capture will have a private pool's scope open throughout, as under PyTorch.
+    #[doc(hidden)]
+    pub fn with_announced_captures(self, captures_are_announced: bool) -> Self {
+        Self { captures_are_announced, ..self }
+    }
+
     /// The rules that bind one option to another.
     pub(super) fn check(&self) -> Result<(), String> {
         for (key, bytes) in [

@@ -44,6 +44,9 @@ impl Runner for SimDevice {
     }
 
     fn launch(&self, kernel: Kernel, stream: Stream, arguments: &[u64]) -> DeviceResult<()> {
+        if let (Kernel::FillBytes, &[bytes, address, _]) = (kernel, arguments) {
+            self.overwrite(address, bytes, stream);
+        }
         self.submit(stream);
         let mut memory = Memory { device: self, outcome: Ok(()) };
         run_on_host(kernel, arguments, &mut memory);

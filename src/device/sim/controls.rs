@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 
 use super::machine::code;
 use super::{
-    Call, CaptureMode, Contents, FIRST_ADDRESS, FIRST_STREAM, Machine, Resources, SimDevice, SimOptions, Span,
+    Call, CaptureMode, Contents, FIRST_ADDRESS, FIRST_STREAM, Machine, QueuedWork, Resources, SimDevice,
+    SimOptions, Span,
 };
 use crate::device::stream::Stream;
 
@@ -64,6 +65,16 @@ impl SimDevice {
         _ = self.machine().wait_stream(self.ordinal, stream.handle(), other.handle());
     }
 
+    /// What the stream has queued so far, as an event of the program's own would cover it.
+    pub fn queued_work(&self, stream: Stream) -> QueuedWork {
+        self.machine().queued_work(self.ordinal, stream.handle()).unwrap_or_default()
+    }
+
+    /// Orders `stream` after that work.
+    pub fn wait_for_work(&self, stream: Stream, work: &QueuedWork) {
+        _ = self.machine().wait_for_work(self.ordinal, stream.handle(), work);
+    }
+
     /// Begins a graph capture and returns its id, which is 0 if the stream cannot capture.
     pub fn begin_capture(&self, stream: Stream) -> u64 {
         self.machine().begin_capture(self.ordinal, stream.handle(), CaptureMode::Global).unwrap_or(0)
@@ -93,6 +104,11 @@ impl SimDevice {
     /// Announces that a buffer is about to be freed. Its work may still be running.
     pub fn retire(&self, address: u64) {
         self.machine().retire_buffer(address);
+    }
+
+    /// Announces that a kernel on `stream` writes these bytes, which no freed buffer's work may still use.
+    pub(crate) fn overwrite(&self, address: u64, bytes: u64, stream: Stream) {
+        _ = self.machine().overwrite(self.ordinal, address, bytes, stream.handle());
     }
 
     /// The physical memory behind these addresses; empty, and a violation, unless all of it is accessible.

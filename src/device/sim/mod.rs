@@ -15,7 +15,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 pub use costs::CallCosts;
-pub use machine::{Call, Counters as SimCounters, Resources, SimOptions, Span};
+pub use machine::{Call, Counters as SimCounters, QueuedWork, Resources, SimOptions, Span};
 
 use contents::Contents;
 use machine::{CaptureMode, Machine, Status};

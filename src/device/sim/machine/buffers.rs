@@ -2,7 +2,7 @@
 
 use super::clock::Clock;
 use super::memory_state::Buffer;
-use super::{Machine, Status, Store, code};
+use super::{Machine, Span, Status, Store, code};
 
 const ALIGNMENT_BYTES: u64 = 256;
 
@@ -58,6 +58,21 @@ impl<S: Store> Machine<S> {
         }
         buffers.retired_virtual.cut(address, bytes, |_| {});
         buffers.retired_virtual.insert(address, bytes, buffer.work);
+    }
+
+    /// A kernel writes these bytes. The stream must be ordered after the work of the freed buffers among them.
+    pub fn overwrite(&mut self, device: usize, address: u64, bytes: u64, handle: usize) -> Status {
+        let stream = self.usable_stream(device, handle)?;
+        let physical = self.translate(device, address, bytes)?;
+        let order = &self.streams.all[stream].ordered_after;
+        let retired = &self.buffers.retired_physical;
+        let is_done = |span: &Span| {
+            retired.overlapping(span.start, span.bytes).all(|work| self.streams.is_finished(work, order))
+        };
+        if !physical.iter().all(is_done) {
+            self.violation(code::INVALID_VALUE, "overwritten while another stream may still use it", address);
+        }
+        Ok(())
     }
 
     /// These addresses are about to lose their memory.

@@ -7,6 +7,10 @@ pub type StreamIndex = usize;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Clock(Vec<(StreamIndex, u64)>);
 
+/// What a stream had queued at some moment.
+#[derive(Clone, Debug, Default)]
+pub struct QueuedWork(pub(super) Clock);
+
 impl Clock {
     pub fn entries(&self) -> impl Iterator<Item = (StreamIndex, u64)> {
         self.0.iter().copied()

@@ -17,6 +17,7 @@ mod stream_state;
 mod streams;
 
 pub use addresses::GRANULE_BYTES;
+pub use clock::QueuedWork;
 pub use counters::{Call, Counters};
 pub use memory_state::{Resources, Span};
 pub use stream_state::CaptureMode;

@@ -42,6 +42,14 @@ impl<T> RangeMap<T> {
         (bytes > 0 && found + found_bytes > start).then_some((found, *found_bytes, value))
     }
 
+    /// The values of all ranges that share a byte with the given one.
+    pub fn overlapping(&self, start: u64, bytes: u64) -> impl Iterator<Item = &T> {
+        let earlier = self.0.range(..start.saturating_add(bytes)).rev();
+        earlier
+            .take_while(move |&(found, (found_bytes, _))| found + found_bytes > start)
+            .map(|(_, (_, value))| value)
+    }
+
     pub fn containing(&self, address: u64) -> Option<(u64, u64, &T)> {
         self.last_overlap(address, 1)
     }

@@ -1,6 +1,6 @@
 //! Streams, events and the order of work.
 
-use super::clock::{Clock, StreamIndex};
+use super::clock::{Clock, QueuedWork, StreamIndex};
 use super::stream_state::{Event, thread_number};
 use super::{Call, Machine, Status, Store, code};
 
@@ -102,6 +102,13 @@ impl<S: Store> Machine<S> {
 
     pub fn record_context_event(&mut self, device: usize, event: u64) -> Status {
         self.enter(device, Call::RecordContextEvent)?;
+        if !self.options.context_events {
+            return Err(self.violation(
+                code::NOT_SUPPORTED,
+                "context event on a driver that has none",
+                event,
+            ));
+        }
         self.refuse_device_wait_in_capture(device)?;
         let mut after = Clock::default();
         for stream in self.streams.all.iter().filter(|stream| stream.device == device) {
@@ -111,6 +118,9 @@ impl<S: Store> Machine<S> {
         let Some(recorded) = self.streams.events.get_mut(&event) else {
             return Err(self.unknown_event(event));
         };
+        if recorded.device != device {
+            return Err(self.violation(code::INVALID_HANDLE, "context event of another device", event));
+        }
         (recorded.after, recorded.capture) = (after, None);
         Ok(())
     }
@@ -140,6 +150,16 @@ impl<S: Store> Machine<S> {
         let (work, capture) =
             (self.streams.all[other].ordered_after.clone(), self.streams.all[other].capture);
         self.order_after(device, stream, &work, capture)
+    }
+
+    /// What an event on the stream would cover, for the program's own use. No fault strikes it.
+    pub fn queued_work(&mut self, device: usize, handle: usize) -> Status<QueuedWork> {
+        self.stream_work(device, handle).map(QueuedWork)
+    }
+
+    pub fn wait_for_work(&mut self, device: usize, handle: usize, work: &QueuedWork) -> Status {
+        let stream = self.usable_stream(device, handle)?;
+        self.order_after(device, stream, &work.0, None)
     }
 
     fn order_after(
