@@ -111,13 +111,14 @@ pub mod internal {
     pub use crate::allocators::interface::{MappedPage, PoolRules};
     pub use crate::device::kernels::{HostMemory, Kernel, Kernels, run_on_host};
     pub use crate::device::{
-        Call, CallCosts, Device, DeviceResult, EventHandle, MemoryInfo, PageHandle, Resources, SimOptions,
-        Span,
+        Call, CallCosts, Device, DeviceResult, EventHandle, MemoryInfo, PageHandle, QueuedWork, Resources,
+        SimOptions, Span,
     };
     #[cfg(feature = "cli")]
     pub use crate::diagnosis::training::Network;
     pub use crate::front_ends::interpose::hooks;
     pub use crate::support::units::{Bytes, GIB, KIB, MIB, parse_bytes};
+    pub use crate::tools::debug::DebugAllocator;
     pub use crate::tools::record::{
         Context, Entry, Origin, Recording, current_tag, replace_tag, write_recordings,
     };

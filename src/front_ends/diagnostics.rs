@@ -47,7 +47,7 @@ pub(crate) fn install(
     config: &Config,
 ) -> Result<&'static dyn Allocator> {
     let (debug, allocator): (_, &'static dyn Allocator) = if config.debug {
-        let debug = &*Box::leak(Box::new(DebugAllocator::new(plain, Kernels::cuda(device)?, config)?));
+        let debug = &*Box::leak(Box::new(DebugAllocator::new(plain.into(), Kernels::cuda(device)?, config)?));
         (Some(debug), debug)
     } else {
         (None, Box::leak(plain))

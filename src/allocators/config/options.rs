@@ -142,7 +142,7 @@ options! {
         /// `True` makes the process-wide allocators print, at exit, what is still allocated, by tag.
         report_leaks(bool) => report_leaks: Flag, None;
         /// `True` makes the process-wide allocators poison fresh and freed blocks and check guard bytes around
-        /// them. It is slow: every free waits for the block's streams.
+        /// them. It is slow: every free waits for the device.
         debug(bool) => debug: Flag, None;
     }
     ignored {

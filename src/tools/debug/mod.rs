@@ -1,7 +1,9 @@
 //! The `debug` setting: an allocator that surrounds blocks with guards, poisons them, and holds freed ones back.
 //!
-//! A free waits for the block's own streams and for no other, so a missing `record_stream` is not hidden.
+//! A correct program may still be reading a freed block on a stream that it never recorded. So a free waits for
+//! the whole device before it poisons, and where it may not wait, it leaves the block to the inner allocator.
 
+mod captures;
 mod fault;
 mod inspector;
 #[cfg(test)]
@@ -11,22 +13,21 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use captures::Captures;
 pub use fault::{FaultKind, MemoryFault};
 use inspector::{Guarded, Inspector};
 
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, MappedPage, Observer, PoolId, PoolMemory, PoolRules, PoolScope, Snapshot, Stats,
-    forward_to_inner,
+    Allocation, Allocator, Issuer, MappedPage, Observer, PoolId, PoolMemory, PoolRules, PoolScope, Snapshot,
+    Stats, forward_to_inner,
 };
-use crate::allocators::pool::StreamKey;
 use crate::device::Stream;
 use crate::device::kernels::{Kernels, Runner};
 use crate::support::units::MIB;
@@ -38,55 +39,56 @@ const QUARANTINE_BLOCKS_MAX: usize = 4096;
 
 /// Finds overruns, underruns and writes after free in the blocks of the allocator that it wraps.
 pub struct DebugAllocator {
-    inner: Box<dyn Allocator>,
+    inner: Arc<dyn Allocator>,
     runner: Arc<dyn Runner>,
-    /// Never held while waiting for the device.
+    issuer: Issuer,
+    captures: Captures,
+    /// Never held while waiting for the device. Private pools' blocks are not here, and have no guards: a graph
+    /// may use them long after their free.
     live: Mutex<FxHashMap<u64, Live>>,
     /// Taken before `live`.
     quarantine: Mutex<Quarantine>,
-    /// Private pools' blocks go unchecked: a graph may use them long after their free.
-    open_pool_scopes: AtomicUsize,
-    freed_in_callbacks: SegQueue<Allocation>,
-    /// Streams that may be gone by the time of a free: these, or with `check_streams` all.
-    checked_streams: Mutex<FxHashSet<Stream>>,
-    checks_all_streams: bool,
+    freed_in_callbacks: SegQueue<u64>,
 }
 
 struct Live {
     block: Guarded,
-    /// Its own stream and those recorded, less the retired ones.
-    streams: Vec<StreamKey>,
+    stream: Stream,
+    /// Then the handle in `stream` may lead nowhere, or to another stream.
+    is_stream_retired: bool,
+    recorded: Vec<Stream>,
+    /// No wait for this device covers a peer's work.
+    is_used_by_peer: bool,
 }
 
 struct Quarantine {
     inspector: Inspector,
-    /// Oldest first.
+    /// Oldest first. No work is queued on any of them.
     blocks: VecDeque<Guarded>,
     bytes: u64,
 }
 
 impl DebugAllocator {
     /// `kernels` must be on the device that `inner` serves.
-    pub fn new(inner: Box<dyn Allocator>, kernels: Kernels, config: &Config) -> Result<Self> {
+    pub fn new(inner: Arc<dyn Allocator>, kernels: Kernels, config: &Config) -> Result<Self> {
         let runner: Arc<dyn Runner> = kernels.0.into();
         let quarantine =
             Quarantine { inspector: Inspector::new(runner.clone())?, blocks: VecDeque::new(), bytes: 0 };
         Ok(Self {
             inner,
+            captures: Captures::new(runner.clone(), config.check_streams),
             runner,
+            issuer: Issuer::default(),
             live: Mutex::default(),
             quarantine: quarantine.into(),
-            open_pool_scopes: AtomicUsize::new(0),
             freed_in_callbacks: SegQueue::new(),
-            checked_streams: Mutex::default(),
-            checks_all_streams: config.check_streams,
         })
     }
 
     /// Waits for the device, checks every live and held-back block, and returns the faults found since the
     /// last call.
     pub fn check(&self) -> Result<Vec<MemoryFault>> {
-        self.settle_callbacks()?;
+        self.settle_callbacks();
         // While this is held no block can reach the inner allocator, so the list stays safe to read.
         let Quarantine { inspector, blocks: freed, .. } = &mut *self.quarantine.lock();
         let live: Vec<_> = self.live.lock().values().map(|live| live.block.clone()).collect();
@@ -96,35 +98,54 @@ impl DebugAllocator {
         Ok(mem::take(&mut inspector.faults))
     }
 
-    fn is_exempt(&self, stream: Stream) -> Result<bool> {
-        Ok(self.open_pool_scopes.load(Ordering::Relaxed) > 0
-            || self.runner.device().capture_id(stream)?.is_some())
+    fn issue(&self, inner: Allocation) -> Allocation {
+        self.issuer.issue(inner.address())
     }
 
-    /// Returns false, without waiting, if a graph capture forbids it.
-    fn wait_for(&self, streams: &[StreamKey]) -> Result<bool> {
-        for &key in streams {
-            let may_be_gone = self.checks_all_streams || self.checked_streams.lock().contains(&key.handle);
-            if self.is_exempt(if may_be_gone { Stream::LEGACY } else { key.handle })? {
-                return Ok(false);
-            }
-            if may_be_gone {
-                self.runner.device().synchronize()?;
-                break;
-            }
-            // Another thread's per-thread stream has no name here, but the legacy stream follows it.
-            let is_here = key == StreamKey::here(key.handle);
-            let (device, event) = (self.runner.device(), self.runner.device().create_event()?);
-            let waited = device
-                .record_event(event, if is_here { key.handle } else { Stream::LEGACY })
-                .and_then(|()| device.synchronize_event(event));
-            waited.and(device.destroy_event(event))?;
+    /// Where the inner allocator has the block that the caller knows at `address`, once `note` has seen it.
+    fn inner_address(&self, address: u64, note: impl FnOnce(&mut Live)) -> u64 {
+        self.live.lock().get_mut(&address).map_or(address, |live| {
+            note(live);
+            live.block.outer_address()
+        })
+    }
+
+    /// The inner allocator takes such a block to be live.
+    fn is_held_back(&self, address: u64) -> bool {
+        let holds = |block: &Guarded| (block.address..block.address + block.bytes).contains(&address);
+        self.quarantine.lock().blocks.iter().any(holds)
+    }
+
+    /// Checks a block and holds it back, or frees it at once through `pass_on`.
+    fn take_back(&self, address: u64, pass_on: impl FnOnce(Allocation) -> Result<()>) -> Result<()> {
+        let Some(Live { block, recorded, is_used_by_peer, .. }) = self.live.lock().remove(&address) else {
+            return pass_on(Allocation::at(address));
+        };
+        let is_idle = self.captures.wait_for_device();
+        // The inner free touches the recorded streams, and a checked one may be gone by a later time.
+        let may_linger = !is_used_by_peer && !recorded.iter().any(|&stream| self.captures.is_checked(stream));
+        let mut quarantine = self.quarantine.lock();
+        if is_idle != Ok(true) || !may_linger {
+            let checked = is_idle
+                .and_then(|is_idle| if is_idle { quarantine.inspector.check_live(&block) } else { Ok(()) });
+            pass_on(Allocation::at(block.outer_address()))?;
+            return Ok(checked?);
         }
-        Ok(true)
+        let checked = quarantine.inspector.check_and_poison(&block);
+        quarantine.bytes += block.bytes;
+        quarantine.blocks.push_back(block);
+        checked?;
+        self.release_while(&mut quarantine, |held| {
+            held.blocks.len() > QUARANTINE_BLOCKS_MAX
+                || (held.blocks.len() > 1 && held.bytes > QUARANTINE_BYTES_MAX)
+        })
     }
 
-    fn settle_callbacks(&self) -> Result<()> {
-        std::iter::from_fn(|| self.freed_in_callbacks.pop()).try_for_each(|allocation| self.free(allocation))
+    /// The callback that made a free is gone, and this caller is not at fault if it fails.
+    fn settle_callbacks(&self) {
+        while let Some(address) = self.freed_in_callbacks.pop() {
+            _ = self.take_back(address, |outer| self.inner.free_from_callback(outer));
+        }
     }
 
     /// Checks and frees the oldest held-back blocks for as long as `is_too_full` holds.
@@ -141,7 +162,7 @@ impl DebugAllocator {
     }
 
     fn release_all(&self) -> Result<()> {
-        self.settle_callbacks()?;
+        self.settle_callbacks();
         self.release_while(&mut self.quarantine.lock(), |_| true)
     }
 }
@@ -149,83 +170,121 @@ impl DebugAllocator {
 #[deny(clippy::missing_trait_methods)]
 impl Allocator for DebugAllocator {
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
-        self.settle_callbacks()?;
-        if bytes == 0 || self.is_exempt(stream)? {
-            return self.inner.allocate(bytes, stream);
+        if bytes == 0 {
+            return self.inner.allocate(0, stream);
         }
-        let attempt = || self.inner.allocate(Guarded::outer_bytes(bytes), stream);
+        let is_exempt = self.captures.meet(stream)?;
+        self.settle_callbacks();
+        let attempt =
+            || self.inner.allocate(if is_exempt { bytes } else { Guarded::outer_bytes(bytes) }, stream);
         let outer = match attempt() {
             Err(Error::OutOfMemory(_)) if self.quarantine.lock().bytes > 0 => {
                 self.release_all().and_then(|()| attempt())
             }
             outcome => outcome,
         }?;
+        if is_exempt {
+            return Ok(self.issue(outer));
+        }
         let block = Guarded::inside(outer.address(), bytes, current_tag());
         if let Err(error) = block.paint(&*self.runner, stream) {
             self.inner.free(outer)?;
             return Err(error.into());
         }
         let address = block.address;
-        self.live.lock().insert(address, Live { block, streams: vec![StreamKey::here(stream)] });
-        Ok(Allocation::at(address))
+        let live =
+            Live { block, stream, is_stream_retired: false, recorded: Vec::new(), is_used_by_peer: false };
+        self.live.lock().insert(address, live);
+        Ok(self.issuer.issue(address))
     }
 
     fn free(&self, allocation: Allocation) -> Result<()> {
-        let Some(Live { block, streams }) = self.live.lock().remove(&allocation.address()) else {
-            return self.inner.free(allocation);
-        };
-        let is_idle = self.wait_for(&streams);
-        let mut quarantine = self.quarantine.lock();
-        if is_idle != Ok(true) {
-            // The inner allocator knows the same streams, and frees behind them.
-            return self.inner.free(Allocation::at(block.outer_address())).and(is_idle.map(drop));
-        }
-        let checked = quarantine.inspector.check_and_poison(&block);
-        quarantine.bytes += block.bytes;
-        quarantine.blocks.push_back(block);
-        checked?;
-        self.release_while(&mut quarantine, |held| {
-            held.blocks.len() > QUARANTINE_BLOCKS_MAX
-                || (held.blocks.len() > 1 && held.bytes > QUARANTINE_BYTES_MAX)
-        })
+        self.take_back(self.issuer.redeem(allocation)?, |outer| self.inner.free(outer))
     }
 
     fn free_on(&self, allocation: Allocation, stream: Stream) -> Result<()> {
-        self.record_stream(allocation.address(), stream)?;
-        self.free(allocation)
+        let address = self.issuer.redeem(allocation)?;
+        let own = self.live.lock().get(&address).map(|live| (live.stream, live.is_stream_retired));
+        match own {
+            Some((own, _)) if own != stream => self.record_stream(address, stream)?,
+            // If the driver will not answer, the wait finds that out too.
+            Some((_, false)) => _ = self.captures.meet(stream),
+            // The handle may be that of a stream that is gone.
+            Some((_, true)) | None => {}
+        }
+        self.take_back(address, |outer| self.inner.free_on(outer, stream))
     }
 
     fn free_from_callback(&self, allocation: Allocation) -> Result<()> {
-        self.freed_in_callbacks.push(allocation);
+        self.freed_in_callbacks.push(self.issuer.redeem(allocation)?);
         Ok(())
     }
 
     fn record_stream(&self, address: u64, stream: Stream) -> Result<()> {
-        let key = StreamKey::here(stream);
-        let inner_address = self.live.lock().get_mut(&address).map_or(address, |live| {
-            if !live.streams.contains(&key) {
-                live.streams.push(key);
+        let note = |live: &mut Live| {
+            if !live.recorded.contains(&stream) {
+                live.recorded.push(stream);
             }
-            live.block.outer_address()
-        });
-        self.inner.record_stream(inner_address, stream)
+        };
+        self.inner.record_stream(self.inner_address(address, note), stream)?;
+        _ = self.captures.meet(stream);
+        Ok(())
+    }
+
+    fn record_peer_stream(&self, address: u64, peer: usize, stream: Stream) -> Result<()> {
+        self.inner.record_peer_stream(
+            self.inner_address(address, |live| live.is_used_by_peer = true),
+            peer,
+            stream,
+        )
     }
 
     fn block_bytes(&self, address: u64) -> Option<u64> {
-        let inner_address = self.live.lock().get(&address).map_or(address, |live| live.block.outer_address());
-        self.inner.block_bytes(inner_address)
+        self.inner.block_bytes(self.inner_address(address, |_| {}))
+    }
+
+    fn owns(&self, address: u64) -> bool {
+        self.inner.owns(self.inner_address(address, |_| {}))
+    }
+
+    fn pin(&self, addresses: Range<u64>) -> Result<()> {
+        if self.is_held_back(addresses.start) {
+            return Err(Error::UnknownAddress(addresses.start));
+        }
+        self.inner.pin(addresses)
+    }
+
+    fn pages_of(&self, addresses: Range<u64>) -> Vec<MappedPage> {
+        if self.is_held_back(addresses.start) { Vec::new() } else { self.inner.pages_of(addresses) }
+    }
+
+    fn allocate_at(&self, address: u64, bytes: u64) -> Result<Allocation> {
+        self.settle_callbacks();
+        self.inner.allocate_at(address, bytes).map(|inner| self.issue(inner))
     }
 
     fn retire_stream(&self, stream: Stream) -> Result<()> {
-        let key = StreamKey::here(stream);
-        self.runner.wait_for(stream)?;
-        self.live.lock().values_mut().for_each(|live| live.streams.retain(|&other| other != key));
+        self.captures.retire(stream);
+        self.live.lock().values_mut().for_each(|live| live.is_stream_retired |= live.stream == stream);
         self.inner.retire_stream(stream)
     }
 
     fn check_stream(&self, stream: Stream) -> Result<()> {
-        self.checked_streams.lock().insert(stream);
+        _ = self.captures.meet(stream);
+        if !self.captures.is_checked(stream) {
+            self.captures.check(stream);
+            // Held-back blocks may be recorded for it.
+            self.release_all()?;
+        }
         self.inner.check_stream(stream)
+    }
+
+    fn reconfigure(&self, config: &Config) -> Result<()> {
+        if config.check_streams {
+            self.captures.check_all();
+            self.release_all()?;
+        }
+        self.inner.reconfigure(config)
     }
 
     fn empty_cache(&self) -> Result<()> {
@@ -244,16 +303,13 @@ impl Allocator for DebugAllocator {
     }
 
     fn begin_pool(&self, id: PoolId, scope: PoolScope) -> Result<()> {
-        self.inner
-            .begin_pool(id, scope)
-            .inspect(|()| _ = self.open_pool_scopes.fetch_add(1, Ordering::Relaxed))
+        // First, so that no thread gets a guarded block from the pool.
+        self.captures.open_scope();
+        self.inner.begin_pool(id, scope).inspect_err(|_| self.captures.close_scope())
     }
 
     fn end_pool(&self, id: PoolId) -> Result<()> {
-        let close = |open: usize| open.checked_sub(1);
-        self.inner.end_pool(id)?;
-        _ = self.open_pool_scopes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, close);
-        Ok(())
+        self.inner.end_pool(id).inspect(|()| self.captures.close_scope())
     }
 
     forward_to_inner! {
@@ -263,19 +319,13 @@ impl Allocator for DebugAllocator {
         fn retain_pool(id: PoolId, memory: PoolMemory) -> Result<()>;
         fn release_pool(id: PoolId) -> Result<()>;
         fn pool_users(id: PoolId) -> usize;
-        fn allocate_at(address: u64, bytes: u64) -> Result<Allocation>;
-        fn pin(addresses: Range<u64>) -> Result<()>;
         fn unpin(addresses: Range<u64>) -> Result<()>;
         fn enable_peer_access(peer: usize) -> Result<()>;
         fn segment_of(address: u64) -> Option<Range<u64>>;
         fn set_observer(observer: Option<Arc<dyn Observer>>) -> Result<()>;
         fn add_observer(observer: Arc<dyn Observer>) -> Result<()>;
         fn remove_observer(observer: &Arc<dyn Observer>) -> Result<()>;
-        fn reconfigure(config: &Config) -> Result<()>;
-        fn owns(address: u64) -> bool;
-        fn record_peer_stream(address: u64, peer: usize, stream: Stream) -> Result<()>;
         fn change_pool_rules(id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()>;
         fn empty_pool(id: PoolId) -> Result<()>;
-        fn pages_of(addresses: Range<u64>) -> Vec<MappedPage>;
     }
 }

@@ -1,4 +1,5 @@
 use super::*;
+use crate::allocators::pass_through::PassThrough;
 use crate::allocators::pool::Pool;
 use crate::device::SimDevice;
 use crate::tools::record::tag;
@@ -7,7 +8,7 @@ const STREAM: Stream = Stream::LEGACY;
 
 fn with_debug(settings: &str, test: impl FnOnce(&DebugAllocator, &SimDevice)) {
     let (device, config) = (SimDevice::new(256 * MIB), settings.parse::<Config>().unwrap());
-    let pool = Box::new(Pool::simulated(&device, config.clone()).unwrap());
+    let pool = Arc::new(Pool::simulated(&device, config.clone()).unwrap());
     test(&DebugAllocator::new(pool, Kernels::simulated(&device), &config).unwrap(), &device);
     assert_eq!(device.violations(), [""; 0]);
     assert_eq!(device.resources(), Default::default());
@@ -139,4 +140,111 @@ fn a_free_from_a_callback_makes_no_driver_call_and_is_checked_later() {
         assert_eq!(device.counters().all_calls(), calls);
         assert_eq!(found(debug), [(FaultKind::Overrun, None, 100, 4)]);
     });
+}
+
+#[test]
+fn a_free_may_name_a_retired_stream() {
+    for settings in ["", "check_streams:True"] {
+        with_debug(settings, |debug, device| {
+            let stream = device.create_stream();
+            let block = debug.allocate(100, stream).unwrap();
+            debug.retire_stream(stream).unwrap();
+            device.destroy_stream(stream);
+            device.fill(block.address(), 101, 0).unwrap();
+            debug.free_on(block, stream).unwrap();
+            assert_eq!(found(debug), [(FaultKind::Overrun, None, 100, 1)]);
+        });
+    }
+}
+
+#[test]
+fn a_recorded_checked_stream_may_go_once_the_block_is_freed() {
+    for is_checked_first in [true, false] {
+        with_debug("", |debug, device| {
+            let (stream, block) = (device.create_stream(), debug.allocate(100, STREAM).unwrap());
+            if is_checked_first {
+                debug.check_stream(stream).unwrap();
+            }
+            debug.record_stream(block.address(), stream).unwrap();
+            device.fill(block.address(), 101, 0).unwrap();
+            debug.free(block).unwrap();
+            debug.check_stream(stream).unwrap();
+            device.destroy_stream(stream);
+            debug.empty_cache().unwrap();
+            assert_eq!(found(debug), [(FaultKind::Overrun, None, 100, 1)]);
+        });
+    }
+}
+
+#[test]
+fn poison_waits_for_a_reader_that_was_never_recorded() {
+    with_debug("", |debug, device| {
+        let block = debug.allocate(4096, STREAM).unwrap();
+        device.acquire(block.address(), 4096, STREAM);
+        device.use_buffer(block.address(), device.create_stream());
+        device.retire(block.address());
+        debug.free(block).unwrap();
+    });
+}
+
+#[test]
+fn an_unannounced_capture_on_another_stream_is_not_spoiled() {
+    for settings in ["", "check_streams:True"] {
+        with_debug(settings, |debug, device| {
+            let stream = device.create_stream();
+            let [first, second] = [(); 2].map(|()| debug.allocate(100, STREAM).unwrap());
+            device.begin_capture(stream);
+            let captured = debug.allocate(100, stream).unwrap();
+            debug.free(first).unwrap();
+            debug.free_on(captured, stream).unwrap();
+            device.end_capture(stream);
+            // The checks come back with the next call that names the stream.
+            device.fill(second.address(), 101, 0).unwrap();
+            debug.free_on(second, stream).unwrap();
+            assert_eq!(found(debug), [(FaultKind::Overrun, None, 100, 1)]);
+        });
+    }
+}
+
+#[test]
+fn an_allocation_of_another_allocator_is_refused() {
+    with_debug("", |first, _| {
+        with_debug("", |second, _| {
+            let [foreign, own] = [first, second].map(|debug| debug.allocate(100, STREAM).unwrap());
+            let address = own.address();
+            assert_eq!(foreign.address(), address);
+            assert_eq!(second.free(foreign), Err(Error::UnknownAddress(address)));
+            second.free(own).unwrap();
+        });
+    });
+}
+
+#[test]
+fn a_bad_free_from_a_callback_fails_no_later_call() {
+    with_debug("", |debug, _| {
+        debug.free_from_callback(Allocation::at(0x1000)).unwrap();
+        debug.free(debug.allocate(100, STREAM).unwrap()).unwrap();
+    });
+}
+
+#[test]
+fn only_a_live_block_can_be_pinned() {
+    with_debug("", |debug, _| {
+        let block = debug.allocate(4096, STREAM).unwrap();
+        let addresses = block.address()..block.address() + 4096;
+        debug.pin(addresses.clone()).unwrap();
+        debug.free(block).unwrap();
+        assert_eq!(debug.pin(addresses.clone()), Err(Error::UnknownAddress(addresses.start)));
+        assert_eq!(debug.pages_of(addresses.clone()), []);
+        debug.unpin(addresses).unwrap();
+    });
+}
+
+#[test]
+fn a_guarded_block_is_owned_with_caching_off_too() {
+    let (device, config) = (SimDevice::new(256 * MIB), Config::default());
+    let plain = Arc::new(PassThrough::simulated(&device, config.clone()).unwrap());
+    let debug = DebugAllocator::new(plain, Kernels::simulated(&device), &config).unwrap();
+    assert!(debug.owns(debug.allocate(100, STREAM).unwrap().address()));
+    assert!(!debug.owns(0x1000));
 }
