@@ -96,11 +96,12 @@ pub use allocators::interface::{
     Allocation, Allocator, BlockSnapshot, BlockState, Gauge, MemoryAction, MemoryEvent, Observer, PoolId,
     PoolMemory, PoolScope, SegmentSnapshot, SegmentSource, SizedGauge, Snapshot, Stats,
 };
+pub use allocators::owned::OwnedAllocation;
 pub use allocators::pass_through::PassThrough;
 pub use allocators::pool::Pool;
 pub use device::{DeviceError, SimCounters, SimDevice, Stream};
 pub use front_ends::buffer::{PoolBuffer, Pooled, PooledStream, release_dropped_streams};
-pub use front_ends::global::{check_memory, global, recorder};
+pub use front_ends::global::{check_memory, configure, global, recorder};
 pub use tools::debug::{FaultKind, MemoryFault};
 pub use tools::record::{LeakGroup, LeakReport, Recorder, Scope, ScopeReport, TagGuard, tag};
 

@@ -5,5 +5,7 @@ pub mod error;
 pub mod interface;
 #[cfg(test)]
 mod interleavings;
+pub mod owned;
 pub mod pass_through;
+mod pointers;
 pub mod pool;

@@ -1,7 +1,5 @@
 //! What the `record`, `report_leaks` and `debug` settings do to the process-wide allocators.
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
@@ -18,6 +16,7 @@ use crate::allocators::interface::{
 use crate::device::Stream;
 use crate::device::kernels::Kernels;
 use crate::front_ends::service::{DEVICES_MAX, in_service};
+use crate::support::messages::{Level, say, stop_using_the_logger};
 use crate::tools::debug::DebugAllocator;
 use crate::tools::record::{Recorder, write_recordings};
 
@@ -90,29 +89,25 @@ fn write_snapshot(path: &Path) {
     let recordings: Vec<_> = devices_in_service().map(|(_, device)| device.recorder.recording()).collect();
     if !recordings.is_empty() {
         match write_recordings(&recordings, path) {
-            Ok(()) => say(format_args!("wrote {}", path.display())),
-            Err(error) => say(error),
+            Ok(()) => say(Level::Info, format_args!("wrote {}", path.display())),
+            Err(error) => say(Level::Error, error),
         }
     }
 }
 
 extern "C" fn at_exit() {
+    stop_using_the_logger();
     for (device, diagnostics) in devices_in_service() {
         if let Some(Err(error)) = diagnostics.debug.map(DebugAllocator::check) {
-            say(format_args!("device {device}: the last memory check failed: {error}"));
+            say(Level::Error, format_args!("device {device}: the last memory check failed: {error}"));
         }
         if diagnostics.reports_leaks {
-            say(format_args!("device {device} at exit: {}", diagnostics.recorder.leaks()));
+            say(Level::Warn, format_args!("device {device} at exit: {}", diagnostics.recorder.leaks()));
         }
     }
     if let Some(path) = SNAPSHOT_PATH.get() {
         write_snapshot(path);
     }
-}
-
-/// Unlike `eprintln!`, this cannot panic.
-fn say(message: impl Display) {
-    _ = writeln!(io::stderr(), "cudapool: {message}");
 }
 
 /// Writes the snapshot before the caller hears of a failure, and so before it unwinds and frees the evidence.

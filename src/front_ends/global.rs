@@ -26,7 +26,7 @@ static CREATED: AtomicU64 = AtomicU64::new(0);
 
 /// The process-wide allocator of a device, shared with the C interface and with PyTorch.
 ///
-/// The first call reads the settings from the environment; see [`Config::from_env`].
+/// The first call reads the settings from the environment ([`Config::from_env`]), unless [`configure`] gave some.
 ///
 /// # Errors
 /// If the settings are invalid, if there is no such device or no driver, and in a child that was forked after
@@ -37,6 +37,26 @@ pub fn global(device: usize) -> Result<&'static dyn Allocator> {
         Some(allocator) if in_service() => Ok(*allocator),
         _ => create_once(device),
     }
+}
+
+/// Sets up the process-wide allocators of all devices from code. The environment's settings are then not read.
+///
+/// ```no_run
+/// cudapool::configure(cudapool::Config::builder().memory_limit_mb(8192).build()?)?;
+/// # Ok::<(), cudapool::Error>(())
+/// ```
+///
+/// # Errors
+/// [`Error::Config`] if an allocator is already in use with other settings. Nothing changes then.
+pub fn configure(config: Config) -> Result<()> {
+    check_in_service()?;
+    let mut setup = SETUP.lock();
+    if devices().next().is_some() && setup.users_config()? != config {
+        let cause = "configure must come before the first allocation, which has fixed other settings";
+        return Err(Error::Config(cause.into()));
+    }
+    setup.choose(config);
+    Ok(())
 }
 
 /// The recorder of a device's [process-wide allocator](global): scopes, leak reports and snapshots.

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use crate::allocators::error::Result;
 use crate::device::DeviceError;
+use crate::support::messages::stop_using_the_logger;
 
 /// A set of devices fits one word.
 pub(crate) const DEVICES_MAX: usize = u64::BITS as usize;
@@ -47,9 +48,10 @@ pub(super) fn watch_for_forks() {
     static WATCHING: AtomicBool = AtomicBool::new(false);
     extern "C" fn in_child() {
         shut_down(Shutdown::Forked);
+        stop_using_the_logger();
     }
     if !WATCHING.load(Ordering::Acquire) {
-        // SAFETY: the handler only stores to an atomic, which is allowed after a fork, and may run twice.
+        // SAFETY: the handler only stores to atomics, which is allowed after a fork, and may run twice.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         WATCHING.store(true, Ordering::Release);
     }

@@ -58,6 +58,11 @@ impl Setup {
         self.config()
     }
 
+    /// Settings from code, in place of the environment's.
+    pub fn choose(&mut self, config: Config) {
+        self.chosen = Some(config);
+    }
+
     pub fn add_framework(&mut self, framework: Framework) {
         match framework {
             Framework::PyTorch => self.has_pytorch = true,
@@ -86,7 +91,7 @@ impl Setup {
         self.observer_makers.iter().map(move |make| make(device))
     }
 
-    fn users_config(&self) -> Result<Config> {
+    pub fn users_config(&self) -> Result<Config> {
         self.chosen.clone().map_or_else(Config::from_env, Ok)
     }
 }

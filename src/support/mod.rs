@@ -1,4 +1,5 @@
 //! Plumbing that every layer may use.
 
+pub mod messages;
 pub mod sync;
 pub mod units;

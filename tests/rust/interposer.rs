@@ -169,10 +169,10 @@ fn memory_comes_from_the_streams_device_and_peers_can_use_and_free_it() {
 }
 
 #[test]
-fn bad_settings_are_printed_and_fail_the_allocation() {
+fn bad_settings_are_printed_once_and_fail_the_allocation() {
     let printed = standin::run_for_stderr(&[("CUDAPOOL_ALLOC_CONF", "max_wast:0.1")], || {
         let _context = CudaContext::new(0).unwrap();
-        assert_eq!(cuMemAlloc_v2(&mut 0, 8), INVALID_VALUE);
+        assert_eq!([cuMemAlloc_v2(&mut 0, 8), cuMemAllocAsync(&mut 0, 8, null_mut())], [INVALID_VALUE; 2]);
     });
-    assert!(printed.is_none_or(|printed| printed.contains("max_waste")));
+    assert!(printed.is_none_or(|printed| printed.matches("max_waste").count() == 1));
 }

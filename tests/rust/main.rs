@@ -4,6 +4,7 @@
 mod standin;
 
 mod buffer;
+mod conventions;
 mod diagnostics;
 mod interposer;
 mod kernels;

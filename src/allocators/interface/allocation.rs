@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::allocators::error::{Error, Result};
 
-/// The right to use, and to free, one block of device memory. Dropping it leaks the block.
+/// The right to use, and to free, one block of device memory. Dropping it leaks the block, which an
+/// [`OwnedAllocation`](crate::OwnedAllocation) would free.
 ///
 /// Only the allocator that it came from takes it back. Another could have a live block at the same address,
 /// so it answers [`Error::UnknownAddress`] without looking.

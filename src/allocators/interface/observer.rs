@@ -58,6 +58,7 @@ impl Observers {
 
 /// One entry of an allocator's history, with the meanings of PyTorch's snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct MemoryEvent {
     /// What happened.
@@ -72,8 +73,14 @@ pub struct MemoryEvent {
     pub pool: PoolId,
 }
 
+impl MemoryEvent {
+    pub(crate) const EMPTY_CACHE: Self =
+        Self { action: MemoryAction::EmptyCache, address: 0, bytes: 0, stream: 0, pool: PoolId::GENERAL };
+}
+
 /// The kinds of [`MemoryEvent`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum MemoryAction {
     /// A block was handed out.
@@ -92,10 +99,12 @@ pub enum MemoryAction {
     SegmentUnmap,
     /// A request failed.
     OutOfMemory,
+    /// The program called `empty_cache`. What that gives back follows. It has no address, size or stream.
+    EmptyCache,
 }
 
 impl MemoryAction {
-    /// Its name in PyTorch's snapshots.
+    /// Its name in PyTorch's snapshots, which have no `EmptyCache`.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Alloc => "alloc",
@@ -106,6 +115,7 @@ impl MemoryAction {
             Self::SegmentMap => "segment_map",
             Self::SegmentUnmap => "segment_unmap",
             Self::OutOfMemory => "oom",
+            Self::EmptyCache => "empty_cache",
         }
     }
 }

@@ -1,11 +1,13 @@
 //! The vocabulary of private pools: memory set aside for a CUDA graph or for registration.
 
+use std::fmt;
 use std::sync::Arc;
 
 use crate::device::{DeviceResult, Stream};
 
 /// Names a private pool, as PyTorch's `MempoolId_t` does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct PoolId(pub u64, pub u64);
 
 impl PoolId {
@@ -40,8 +42,18 @@ pub enum PoolScope {
     Filter(Box<dyn Fn(Stream) -> bool + Send>),
 }
 
+impl fmt::Debug for PoolScope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Capture(stream) => f.debug_tuple("Capture").field(stream).finish(),
+            Self::CurrentThread => f.write_str("CurrentThread"),
+            Self::Filter(_) => f.debug_tuple("Filter").finish_non_exhaustive(),
+        }
+    }
+}
+
 /// Where a private pool's memory comes from.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub enum PoolMemory {
     /// The same backing as the general pool.
@@ -75,5 +87,11 @@ pub trait SegmentSource: Send + Sync {
     #[doc(hidden)]
     fn add_peer(&self, _peer: usize) -> DeviceResult<()> {
         Ok(())
+    }
+}
+
+impl fmt::Debug for dyn SegmentSource + '_ {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SegmentSource").finish_non_exhaustive()
     }
 }

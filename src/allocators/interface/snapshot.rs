@@ -5,6 +5,7 @@ use crate::device::PageHandle;
 
 /// Everything that an allocator holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 #[non_exhaustive]
 pub struct Snapshot {
     /// The device's ordinal.
@@ -15,6 +16,7 @@ pub struct Snapshot {
 
 /// One plain segment, or one gapless run of mapped pages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 #[non_exhaustive]
 pub struct SegmentSnapshot {
     /// Where it starts.
@@ -35,6 +37,7 @@ pub struct SegmentSnapshot {
 
 /// One block of a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct BlockSnapshot {
     /// Where it starts.
@@ -62,6 +65,7 @@ pub struct MappedPage {
 
 /// The stages of a block's life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum BlockState {
     /// Handed out and not yet freed.

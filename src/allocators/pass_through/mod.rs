@@ -13,8 +13,8 @@ use pools::Pools;
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, OutOfMemory, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, BlockState, Issuer, MemoryAction, Observer, PoolId, PoolMemory, PoolRules,
-    PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
+    Allocation, Allocator, BlockState, Issuer, MemoryAction, MemoryEvent, Observer, PoolId, PoolMemory,
+    PoolRules, PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
 };
 use crate::device::{CudaDevice, Device, DeviceError, SimDevice, Stream};
 use crate::support::sync::{Mutex, SegQueue};
@@ -253,6 +253,7 @@ impl Allocator for PassThrough {
     }
 
     fn empty_cache(&self) -> Result<()> {
+        self.state.lock().books.observers.tell(MemoryEvent::EMPTY_CACHE);
         self.release_freed()
     }
 

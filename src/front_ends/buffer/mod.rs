@@ -12,6 +12,7 @@ pub use streams::release_dropped_streams;
 
 use crate::allocators::error::{Error, Result};
 use crate::device::DeviceError;
+use crate::support::messages::warn_once;
 
 /// Adds [`pooled`](Self::pooled) to cudarc's streams.
 ///
@@ -90,7 +91,8 @@ fn failed(call: &'static str) -> impl Fn(DriverError) -> Error {
     move |error| DeviceError::from_code(call, error.0 as u32).into()
 }
 
-/// The nearest `CUresult`, so that `?` works in a function that returns cudarc's error. The figures are lost.
+/// The nearest `CUresult`, so that `?` works in a function that returns cudarc's error. The figures are lost,
+/// but a bad setting is reported once.
 impl From<Error> for DriverError {
     fn from(error: Error) -> Self {
         use sys::CUresult::*;
@@ -107,6 +109,9 @@ impl From<Error> for DriverError {
             CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
             CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
         ];
+        if let Error::Config(cause) = &error {
+            warn_once!("{cause}. Allocations fail with CUDA_ERROR_INVALID_VALUE until that is corrected");
+        }
         Self(match error {
             Error::OutOfMemory(_) | Error::Device(DeviceError::OutOfMemory) => CUDA_ERROR_OUT_OF_MEMORY,
             Error::Device(DeviceError::Unavailable(_)) => CUDA_ERROR_DEINITIALIZED,

@@ -9,6 +9,7 @@ use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{Allocation, Allocator};
 use crate::device::{DeviceError, Stream};
 use crate::front_ends::global::{self, Shutdown};
+use crate::support::messages::{Level, say};
 
 thread_local! {
     static LAST_FAILURE: RefCell<(cudapool_status, CString)> = RefCell::new((cudapool_status::CUDAPOOL_OK, CString::default()));
@@ -73,12 +74,10 @@ pub fn last_failure() -> (cudapool_status, *const c_char) {
     failure.unwrap_or((cudapool_status::CUDAPOOL_UNAVAILABLE, c"this thread is exiting".as_ptr()))
 }
 
-/// Writes to standard error without Rust's lock on it, which a fork may have left held.
+/// Reports a failure whose caller gets no text.
 #[cold]
 pub fn print(error: &Error) {
-    let line = format!("cudapool: {error}\n");
-    // SAFETY: the pointer and the length describe `line`.
-    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
+    say(Level::Error, error);
 }
 
 /// The allocator of a device that C names.

@@ -173,8 +173,9 @@ fn status(serve: impl FnOnce() -> Result<Option<()>>) -> Option<u32> {
         Ok(served) => served.map(|()| CUresult::CUDA_SUCCESS as u32),
         Err(Error::Device(DeviceError::Call { code, .. })) => Some(code),
         Err(error) => {
-            // A code cannot carry the figures or the cause. At exit and after a fork there is nothing to say.
-            if !matches!(error, Error::Device(DeviceError::Unavailable(_))) {
+            // A code cannot carry the figures or the cause. At exit and after a fork there is nothing to say,
+            // and the conversion reports a bad setting.
+            if !matches!(error, Error::Device(DeviceError::Unavailable(_)) | Error::Config(_)) {
                 print(&error);
             }
             Some(DriverError::from(error).0 as u32)

@@ -58,7 +58,7 @@ pub fn follow(history: &DeviceTrace, setup: &Setup, tie_break: TieBreak, watch: 
         }
         player.step(index)?;
         if event.action == Action::Alloc {
-            let address = model.recorded_address(player.addresses[event.buffer as usize]);
+            let address = player.address_of(event.buffer).and_then(|address| model.recorded_address(address));
             allocations += 1;
             allocations_matched += u64::from(address == Some(event.address));
         }
@@ -103,14 +103,11 @@ fn restore_start(
                 is_small: segment.is_small,
                 blocks: blocks.collect(),
             })?;
-            inside
-                .iter()
-                .zip(allocations)
-                .for_each(|(&id, allocation)| player.place(id, allocation.address()));
+            inside.iter().zip(allocations).for_each(|(&id, allocation)| player.place(id, allocation));
         }
     }
     // With `skip_actions`, a snapshot can lack the segments that its oldest buffers lay in.
-    let homeless: Vec<u32> = older.iter().copied().filter(|&id| player.addresses[id as usize] == 0).collect();
+    let homeless: Vec<u32> = older.iter().copied().filter(|&id| player.address_of(id).is_none()).collect();
     homeless.into_iter().try_for_each(|id| player.allocate_buffer(id))
 }
 

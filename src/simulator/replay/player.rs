@@ -14,8 +14,9 @@ pub struct Player<'a, 'w, A> {
     history: &'a DeviceTrace,
     watch: Watcher<'w>,
     pub streams: Vec<Stream>,
-    /// Where each buffer was put.
-    pub addresses: Vec<u64>,
+    /// By buffer, while it is live. They are never rebuilt from addresses: that would hand an outside allocator
+    /// the right to free any block of a real pool.
+    allocations: Vec<Option<Allocation>>,
     /// The index of the failed request that is made again.
     pub retried: Option<usize>,
     uses_pools: bool,
@@ -43,7 +44,7 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
             history,
             watch,
             streams: std::iter::once(Stream::LEGACY).chain(side_streams).collect(),
-            addresses: vec![0; history.buffers.len()],
+            allocations: history.buffers.iter().map(|_| None).collect(),
             retried: setup
                 .retries_failure
                 .then(|| history.failures().next_back())
@@ -107,12 +108,14 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
             Action::Alloc => self.allocate_buffer(event.buffer),
             Action::FreeCompleted => {
                 let stream = self.history.buffers[event.buffer as usize].stream;
-                self.free(event.buffer, self.addresses[event.buffer as usize], event.bytes, stream)
+                let allocation = self.allocations[event.buffer as usize].take();
+                allocation
+                    .map_or(Ok(()), |allocation| self.free(event.buffer, allocation, event.bytes, stream))
             }
             Action::RecordStream => {
                 let stream = self.streams[usize::from(event.stream)];
                 self.operations += 1;
-                let address = self.addresses[event.buffer as usize];
+                let address = self.address_of(event.buffer).unwrap_or(0);
                 self.allocator.record_stream(address, stream)?;
                 self.queue_use(address, event.bytes, stream);
                 Ok(())
@@ -122,9 +125,9 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
                 self.allocator.empty_cache()
             }
             Action::OutOfMemory if self.retried == Some(index) => {
-                let address = self.allocate(event.bytes, event.stream, 0)?;
-                self.note_allocation(NO_BUFFER, address, event.bytes, event.stream);
-                self.free(NO_BUFFER, address, event.bytes, event.stream)
+                let allocation = self.allocate(event.bytes, event.stream, 0)?;
+                self.note_allocation(NO_BUFFER, allocation.address(), event.bytes, event.stream);
+                self.free(NO_BUFFER, allocation, event.bytes, event.stream)
             }
             _ => Ok(()),
         }
@@ -133,27 +136,32 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
     #[inline]
     pub fn allocate_buffer(&mut self, id: BufferId) -> Result<()> {
         let buffer = &self.history.buffers[id as usize];
-        let address = self.allocate(buffer.bytes, buffer.stream, buffer.pool)?;
-        self.place(id, address);
+        let allocation = self.allocate(buffer.bytes, buffer.stream, buffer.pool)?;
+        self.place(id, allocation);
         Ok(())
     }
 
     /// Takes note of a buffer that the allocator has handed out.
     #[inline]
-    pub fn place(&mut self, id: BufferId, address: u64) {
+    pub fn place(&mut self, id: BufferId, allocation: Allocation) {
         let buffer = &self.history.buffers[id as usize];
-        self.addresses[id as usize] = address;
+        let address = self.allocations[id as usize].insert(allocation).address();
         self.note_allocation(id, address, buffer.bytes, buffer.stream);
     }
 
+    /// Where a buffer is, if it is live.
+    pub fn address_of(&self, id: BufferId) -> Option<u64> {
+        self.allocations[id as usize].as_ref().map(Allocation::address)
+    }
+
     #[inline]
-    fn allocate(&self, bytes: u64, stream: StreamIndex, pool: PoolIndex) -> Result<u64> {
+    fn allocate(&self, bytes: u64, stream: StreamIndex, pool: PoolIndex) -> Result<Allocation> {
         let allocate = || match self.allocator.allocate(bytes, self.streams[usize::from(stream)]) {
             // An outside allocator may pass the driver's error on.
             Err(Error::Device(DeviceError::OutOfMemory)) => {
                 Err(OutOfMemory { request_bytes: bytes, ..OutOfMemory::default() }.into())
             }
-            allocation => allocation.map(|allocation| allocation.address()),
+            allocation => allocation,
         };
         if pool == 0 || !self.uses_pools {
             return allocate();
@@ -161,14 +169,14 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
         let pool = self.history.pools[usize::from(pool)];
         let allocate_in_pool = || {
             self.allocator.begin_pool(pool, PoolScope::CurrentThread)?;
-            let address = allocate();
-            self.allocator.end_pool(pool).and(address)
+            let allocation = allocate();
+            self.allocator.end_pool(pool).and(allocation)
         };
         // The cache cannot be emptied inside a pool's scope, so `torch.cuda.graph` empties it on the way in.
         match allocate_in_pool() {
             Err(Error::OutOfMemory(_)) => self.allocator.empty_cache().and_then(|()| allocate_in_pool()),
             Err(Error::Unsupported(_)) => allocate(),
-            address => address,
+            allocation => allocation,
         }
     }
 
@@ -195,12 +203,19 @@ impl<'a, 'w, A: Allocator> Player<'a, 'w, A> {
     }
 
     #[inline]
-    fn free(&mut self, buffer: BufferId, address: u64, bytes: u64, stream: StreamIndex) -> Result<()> {
+    fn free(
+        &mut self,
+        buffer: BufferId,
+        allocation: Allocation,
+        bytes: u64,
+        stream: StreamIndex,
+    ) -> Result<()> {
+        let address = allocation.address();
         self.queue_use(address, bytes, self.streams[usize::from(stream)]);
         if self.checks_buffers && bytes > 0 {
             self.device.retire(address);
         }
-        self.allocator.free(Allocation::at(address))?;
+        self.allocator.free(allocation)?;
         self.live_bytes -= bytes;
         self.count(buffer, address, bytes, false);
         Ok(())

@@ -4,6 +4,7 @@ use std::fmt;
 
 /// Bytes that changed where the program had no right to write.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct MemoryFault {
     /// Where they lie.
@@ -22,6 +23,7 @@ pub struct MemoryFault {
 
 /// The kinds of [`MemoryFault`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum FaultKind {
     /// Before the block's start.

@@ -4,13 +4,13 @@
 //! | guard, 512 bytes | the caller's bytes | guard, 512 to 1023 bytes |
 //! ```
 
-use std::io::{self, Write};
 use std::sync::Arc;
 
 use super::fault::{FaultKind, MemoryFault};
 use crate::allocators::interface::ALIGNMENT_BYTES;
 use crate::device::kernels::{Damage, Kernel, Runner};
 use crate::device::{DeviceResult, Stream};
+use crate::support::messages::{Level, say};
 
 /// A whole unit of alignment, so that the caller's address is as aligned as ever.
 const GUARD_BYTES: u64 = ALIGNMENT_BYTES;
@@ -139,7 +139,7 @@ impl Inspector {
                     - block.address as i64,
                 changed_bytes: damage.elements,
             };
-            _ = writeln!(io::stderr(), "cudapool: {fault}");
+            say(Level::Error, &fault);
             if self.faults.len() < FAULTS_KEPT_MAX {
                 self.faults.push(fault);
             }

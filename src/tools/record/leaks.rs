@@ -8,6 +8,7 @@ use crate::support::units::Bytes;
 
 /// Blocks that are still alive. `Display` gives one line for each tag.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct LeakReport {
     /// Largest first.
@@ -16,6 +17,7 @@ pub struct LeakReport {
 
 /// The live blocks that share a tag.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct LeakGroup {
     /// `None` for blocks that had no tag, or were allocated while nothing watched.

@@ -19,6 +19,8 @@ pub struct Entry {
     pub time_us: u64,
     /// The calling thread's labels. A free has its block's tag, and its block's context unless given one.
     pub origin: Origin,
+    /// Whether the program called `empty_cache` just before it. PyTorch's tools know no entry for that.
+    pub follows_empty_cache: bool,
 }
 
 pub(super) struct Block {
@@ -30,7 +32,7 @@ pub(super) struct Block {
 }
 
 /// Live and held bytes, relative to an arbitrary zero: the log may have joined late.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Level {
     pub live_bytes: i64,
     pub held_bytes: i64,
@@ -42,6 +44,7 @@ pub(super) struct Log {
     pub history: VecDeque<Entry>,
     /// `None` while not recording.
     history_bound: Option<usize>,
+    cache_was_emptied: bool,
     /// The active blocks whose allocation was seen.
     pub blocks: FxHashMap<u64, Block>,
     pub level: Level,
@@ -80,6 +83,11 @@ impl Log {
     }
 
     fn apply(&mut self, event: MemoryEvent) {
+        let is_empty_cache = event.action == MemoryAction::EmptyCache;
+        let follows_empty_cache = mem::replace(&mut self.cache_was_emptied, is_empty_cache);
+        if is_empty_cache {
+            return;
+        }
         let origin = self.track_block(event);
         self.track_level(event);
         self.events += 1;
@@ -87,7 +95,7 @@ impl Log {
             Some(bound @ 1..) => {
                 self.trim_history(bound - 1);
                 let time_us = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
-                self.history.push_back(Entry { event, time_us, origin });
+                self.history.push_back(Entry { event, time_us, origin, follows_empty_cache });
             }
             _ => self.retired.extend(origin.context),
         }
@@ -130,7 +138,7 @@ impl Log {
             MemoryAction::FreeCompleted => self.level.live_bytes -= bytes,
             MemoryAction::SegmentAlloc | MemoryAction::SegmentMap => self.level.held_bytes += bytes,
             MemoryAction::SegmentFree | MemoryAction::SegmentUnmap => self.level.held_bytes -= bytes,
-            MemoryAction::FreeRequested | MemoryAction::OutOfMemory => {}
+            MemoryAction::FreeRequested | MemoryAction::OutOfMemory | MemoryAction::EmptyCache => {}
         }
         for peak in self.scope_peaks.values_mut() {
             peak.live_bytes = peak.live_bytes.max(self.level.live_bytes);

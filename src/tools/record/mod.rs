@@ -7,10 +7,10 @@ mod pickle;
 mod scope;
 mod writer;
 
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, io};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -22,20 +22,18 @@ pub use origin::{Context, Origin, TagGuard, current_tag, replace_tag, tag};
 pub use scope::{Scope, ScopeReport};
 pub use writer::write_recordings;
 
-use crate::allocators::error::Result;
-use crate::allocators::interface::{Allocator, BlockState, Snapshot};
+use crate::allocators::error::{Error, Result};
+use crate::allocators::interface::{Allocator, BlockState, Observer, Snapshot};
 
 /// How often a reading of the allocator is repeated because another thread got in between.
 const READ_ATTEMPTS_MAX: usize = 200;
 
 /// Watches one allocator. It costs nothing until it is [started](Self::start) or a [scope](Self::scope) opens.
-///
-/// An allocator has room for one observer, so give it one recorder.
 pub struct Recorder<'a> {
     allocator: &'a dyn Allocator,
     /// Locked under the allocator's lock, so the allocator is never called while this is held.
     log: Arc<Mutex<Log>>,
-    /// Whether the log is the allocator's observer. Held for the whole of each change to the log's users.
+    /// Whether the log observes the allocator. Held for the whole of each change to the log's users.
     is_attached: Mutex<bool>,
     is_recording: AtomicBool,
 }
@@ -144,11 +142,25 @@ impl<'a> Recorder<'a> {
         result
     }
 
+    fn observe(&self, is_wanted: bool) -> Result<()> {
+        let log: Arc<dyn Observer> = self.log.clone();
+        let changed = if is_wanted {
+            self.allocator.add_observer(log.clone())
+        } else {
+            self.allocator.remove_observer(&log)
+        };
+        match changed {
+            // An outside allocator may have only the one slot.
+            Err(Error::Unsupported(_)) => self.allocator.set_observer(is_wanted.then_some(log)),
+            changed => changed,
+        }
+    }
+
     fn attach<R>(&self, add_user: impl FnOnce(&mut Log) -> R) -> Result<R> {
         let (result, _retired) = {
             let mut is_attached = self.is_attached.lock();
             if !*is_attached {
-                self.allocator.set_observer(Some(self.log.clone()))?;
+                self.observe(true)?;
                 *is_attached = true;
             }
             self.log.lock().edit(add_user)
@@ -162,7 +174,7 @@ impl<'a> Recorder<'a> {
         let mut is_attached = self.is_attached.lock();
         ((), retired) = self.log.lock().edit(remove_user);
         let has_users = self.log.lock().has_users();
-        if *is_attached && !has_users && self.allocator.set_observer(None).is_ok() {
+        if *is_attached && !has_users && self.observe(false).is_ok() {
             *is_attached = false;
             retired.extend(self.log.lock().edit(Log::forget_blocks).1);
         }
@@ -172,5 +184,11 @@ impl<'a> Recorder<'a> {
 impl Drop for Recorder<'_> {
     fn drop(&mut self) {
         self.stop();
+    }
+}
+
+impl fmt::Debug for Recorder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recorder").field("is_recording", &self.is_recording()).finish_non_exhaustive()
     }
 }

@@ -9,6 +9,7 @@ use crate::allocators::interface::Allocator;
 use crate::support::units::Bytes;
 
 /// A stage being measured, from [`Recorder::scope`]. It leaves the allocator's own peaks alone.
+#[derive(Debug)]
 #[must_use = "a scope ends when it is dropped; call `finish` for its report"]
 pub struct Scope<'a> {
     recorder: &'a Recorder<'a>,
@@ -22,6 +23,7 @@ pub struct Scope<'a> {
 
 /// What a [`Scope`] saw. Live bytes are requested bytes, those from before the scope included.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct ScopeReport {
     /// The scope's name.

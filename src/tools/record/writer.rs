@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::pickle::{self, Value};
 use super::{Entry, Recording};
-use crate::allocators::interface::{BlockSnapshot, BlockState, MemoryAction, SegmentSnapshot};
+use crate::allocators::interface::{BlockSnapshot, BlockState, MemoryAction, PoolId, SegmentSnapshot};
 
 /// Writes the recordings of several devices as one snapshot. The file appears whole or not at all.
 pub fn write_recordings(recordings: &[Recording], path: &Path) -> io::Result<()> {
@@ -82,7 +82,7 @@ fn block<'a>(recording: &'a Recording, block: &BlockSnapshot) -> Value<'a> {
 fn entry(entry: &Entry) -> Value<'_> {
     let address_key = if entry.event.action == MemoryAction::OutOfMemory { "device_free" } else { "addr" };
     let tag = entry.origin.tag.as_deref();
-    Value::Dict(vec![
+    let mut fields = vec![
         ("action", Value::Text(entry.event.action.name())),
         (address_key, Value::Int(entry.event.address)),
         ("size", Value::Int(entry.event.bytes)),
@@ -90,7 +90,11 @@ fn entry(entry: &Entry) -> Value<'_> {
         ("time_us", Value::Int(entry.time_us)),
         ("user_metadata", Value::Text(tag.unwrap_or_default())),
         ("frames", Value::Shared(tag, frames)),
-    ])
+    ];
+    let pool = entry.event.pool;
+    fields.extend((pool != PoolId::GENERAL).then_some(("pool_id", Value::Pair(pool.0, pool.1))));
+    fields.extend(entry.follows_empty_cache.then_some(("follows_empty_cache", Value::Bool(true))));
+    Value::Dict(fields)
 }
 
 /// A tag stands in for a stack, since that is what the viewers show and group by.
