@@ -1,4 +1,4 @@
-//! Reading a file that may be either a log or a trace.
+//! Reading files that may be either logs or traces.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -9,10 +9,7 @@ use anyhow::Context;
 use super::input::load_trace;
 use super::progress;
 use crate::diagnosis::message::Log;
-use crate::simulator::trace::{ReadErrorKind, Trace, is_binary};
-
-/// Enough to find a CSV's header, and to tell text from other bytes.
-const HEAD_BYTES: u64 = 8192;
+use crate::simulator::trace::{Contents, ReadErrorKind, Trace};
 
 pub enum Evidence {
     /// With the name to show for it.
@@ -44,21 +41,9 @@ pub fn load_evidence(path: &Path) -> anyhow::Result<Evidence> {
     read(bar.wrap_read(file), name_of(path)).context(name_of(path))
 }
 
-fn read(mut source: impl Read, name: String) -> Result<Evidence, ReadErrorKind> {
-    let mut head = Vec::new();
-    source.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
-    if head.len() < HEAD_BYTES as usize && head.trim_ascii().is_empty() {
-        return Err(ReadErrorKind::Empty);
-    }
-    // Logs that several processes write get a stray zero now and then.
-    let looks_like_text = head.iter().filter(|&&byte| byte < b'\t').count() <= head.len() / 50;
-    let is_log = !is_binary(&head)
-        && looks_like_text
-        && matches!(Trace::read(&head[..]), Err(ReadErrorKind::NotATrace(_)));
-    let whole = head.chain(source);
-    Ok(if is_log {
-        Evidence::Log(name, Log::read(BufReader::new(whole))?)
-    } else {
-        Evidence::Trace(Trace::read(whole)?)
+fn read(source: impl Read, name: String) -> Result<Evidence, ReadErrorKind> {
+    Ok(match Contents::read(source)? {
+        Contents::Trace(trace) => Evidence::Trace(*trace),
+        Contents::Text(text) => Evidence::Log(name, Log::read(BufReader::new(text))?),
     })
 }

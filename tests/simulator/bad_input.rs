@@ -51,7 +51,6 @@ fn other_kinds_of_file() {
     assert_refused(b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.", "checkpoint");
     assert_refused(b"\x80\x01\0\0\0\0\0\0{\"__metadata__\":", "safetensors");
     assert_refused(gzipped(&gzipped(b"x")), "gzipped twice");
-    assert_refused(b"\xff\xfeo\0p\0", "UTF-16");
     assert_refused(pickled(&json!({ "epoch": 3 })), "no PyTorch memory snapshot");
     assert_refused(pickled(&json!([1, 2])), "no PyTorch memory snapshot");
 }

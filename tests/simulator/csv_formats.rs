@@ -57,7 +57,32 @@ fn the_way_a_file_was_saved_makes_no_difference() {
     ] {
         assert_eq!(summary(&read(&variant)), summary(&read(OPERATIONS)), "{variant}");
     }
-    assert_eq!(summary(&read(gzipped(OPERATIONS.as_bytes()))), summary(&read(OPERATIONS)));
+    let utf16: Vec<u8> = format!("\u{feff}{OPERATIONS}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [gzipped(OPERATIONS.as_bytes()), gzipped(&utf16), utf16] {
+        assert_eq!(summary(&read(bytes)), summary(&read(OPERATIONS)));
+    }
+}
+
+#[test]
+fn a_mark_that_may_group_thousands_or_start_a_fraction_is_refused() {
+    let table =
+        |separator: &str, size: &str| "op,id,size\nalloc,a,\"#\"".replace(',', separator).replace('#', size);
+    for (separator, size) in
+        [(",", "1.024"), (",", "512.000 B"), ("\t", "1.024"), (";", "1,024"), (";", "1.024 MiB")]
+    {
+        let found = error(&table(separator, size));
+        assert!(found.starts_with(&format!("line 2: `{size}` is ambiguous")), "{found}");
+    }
+    for (separator, size, bytes) in [
+        (",", "1,024", 1024),
+        (";", "1.048.576", MIB),
+        (",", "1.125MiB", 9 * MIB / 8),
+        (";", "1.1250MiB", 9 * MIB / 8),
+    ] {
+        assert_eq!(read(table(separator, size)).devices[0].peak_live_bytes, bytes, "{size}");
+    }
+    assert!(error(&table(",", "0.512")).contains("not a size"));
+    assert!(error("id,lower,upper,size\na,0,1.500,8").contains("ambiguous"));
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod commands;
 mod csv_formats;
 mod following;
 mod model;
+mod other_formats;
 mod pickling;
 mod public_interface;
 mod scenarios;

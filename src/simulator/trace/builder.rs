@@ -1,13 +1,15 @@
 //! Putting a device's history together, within the limits that the rest of the program relies on.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
 use super::error::{ReadErrorKind, ReadResult};
-use super::{Action, Buffer, BufferId, DeviceTrace, Event, PoolIndex, StackId, Stacks, StreamIndex, Trace};
+use super::history::{Action, Buffer, BufferId, DeviceTrace, Event, PoolIndex, StreamIndex, Trace};
+use super::stacks::{StackId, Stacks};
 use crate::allocators::interface::{PoolId, REQUEST_BYTES_MAX};
 
-const EVENTS_MAX: usize = 1 << 26;
+pub(super) const DEVICES_MAX: u64 = 1024;
+pub(super) const EVENTS_MAX: usize = 1 << 26;
 /// PyTorch has 32 streams of each priority; a replay's cost grows with their number.
 const STREAMS_MAX: usize = 1024;
 const POOLS_MAX: usize = 4096;
@@ -35,8 +37,21 @@ impl<T: Copy + Eq + Hash> Numbering<T> {
     }
 }
 
-fn over_limit(limit: usize, plural: &str) -> ReadErrorKind {
+pub(super) fn over_limit(limit: usize, plural: &str) -> ReadErrorKind {
     ReadErrorKind::TooLarge(format!("the trace has more than the limit of {limit} {plural}"))
+}
+
+/// The name under which PyTorch marks an optimizer's step, before the optimizer's own.
+pub(super) const STEP_MARK: &str = "Optimizer.step#";
+
+/// The ends of the steps of the optimizer that has most, given each step's name and end. One optimizer may wrap
+/// another, so the steps of all cannot be counted together.
+pub(super) fn step_ends_us<'a>(steps: impl Iterator<Item = (&'a str, u64)>) -> Vec<u64> {
+    let mut by_name: BTreeMap<&str, Vec<u64>> = BTreeMap::new();
+    steps.for_each(|(name, end_us)| by_name.entry(name).or_default().push(end_us));
+    let mut ends_us = by_name.into_values().max_by_key(Vec::len).unwrap_or_default();
+    ends_us.sort_unstable();
+    ends_us
 }
 
 /// Builds a [`DeviceTrace`], keeping its events and buffers linked.

@@ -1,24 +1,17 @@
 //! Opening a file and telling its format from its first bytes.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use flate2::read::MultiGzDecoder;
-
 use super::error::{ReadError, ReadErrorKind, ReadResult};
-use super::{Trace, pickle, snapshot, table};
-use crate::support::units::{Bytes, GIB, MIB};
+use super::history::Trace;
+use super::unpack::{GZIP_MAGIC, decoded, limited, peek, unpacked};
+use super::{json, pickle, profile, snapshot, table, viewer};
 
-const UNPACKED_BYTES_MAX: u64 = 16 * GIB;
-/// Snapshots shrink 10 to 100 times; gzip's own ceiling, which bombs reach, is about 1,000.
-const EXPANSION_MAX: u64 = 500;
-/// Any expansion is harmless below this size.
-const EXPANSION_GRACE_BYTES: u64 = 16 * MIB;
-const HEAD_BYTES: u64 = 512;
-
-const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+const SIGNATURE_BYTES: u64 = 512;
+/// How far into a text its header or its telling keys may be.
+const TEXT_HEAD_BYTES: u64 = 1 << 16;
 
 /// Files that people mistake for traces: the offset of a signature, the signature, and what to say.
 const OTHER_FORMATS: &[(usize, &[u8], &str)] = &[
@@ -35,102 +28,130 @@ const OTHER_FORMATS: &[(usize, &[u8], &str)] = &[
     (0, b"version https://git-lfs", "it is a Git LFS pointer; fetch the real file with `git lfs pull`"),
 ];
 
+const TIMELINE: &str = "it is the profiler's memory timeline, which does not say which free belongs to which \
+    allocation. Record a snapshot with torch.cuda.memory._record_memory_history() and _dump_snapshot(), or save the \
+    same profile with export_chrome_trace()";
+
+/// Pages that people mistake for traces, by a phrase near their top.
+const OTHER_PAGES: [(&str, &str); 3] = [
+    ("<title>GPU Memory Timeline", TIMELINE),
+    (
+        " alloc_data = ",
+        "it is a plot from PyTorch 2.0's viewer, without the snapshot; give the pickle it was made from",
+    ),
+    ("<title>cudapool report", "it is a page from `cudapool report`; give the trace it was made from"),
+];
+
+/// What a file turned out to be.
+pub enum Contents<'a> {
+    /// A trace.
+    Trace(Box<Trace>),
+    /// Text of no known format, unpacked and as UTF-8, from its start.
+    Text(Box<dyn Read + 'a>),
+}
+
+impl<'a> Contents<'a> {
+    /// Reads a trace, or hands back any other text unread.
+    pub fn read(source: impl Read + 'a) -> Result<Self, ReadErrorKind> {
+        let (signature, whole) = peek(unpacked(source)?, SIGNATURE_BYTES)?;
+        let has = |offset: usize, mark: &[u8]| signature.get(offset..).is_some_and(|at| at.starts_with(mark));
+        if let Some((.., description)) = OTHER_FORMATS.iter().find(|(offset, mark, _)| has(*offset, mark)) {
+            return Err(not_a_trace(description));
+        }
+        if has(0, &[pickle::PROTOCOL_OPCODE]) {
+            return Self::of(whole, |bytes| snapshot::convert(&pickle::read(bytes)?));
+        }
+
+        let (head, text) = peek(decoded(whole), TEXT_HEAD_BYTES)?;
+        let start = String::from_utf8_lossy(head.trim_ascii_start());
+        let is_all_zeros = head.is_empty() && signature.contains(&0);
+        if is_all_zeros || head.iter().filter(|&&byte| byte < b'\x07').count() > head.len() / 50 {
+            Err(not_a_trace("it is neither text nor a pickle"))
+        } else if start.is_empty() && head.len() < TEXT_HEAD_BYTES as usize {
+            Err(ReadErrorKind::Empty)
+        } else if let Some(reader) = structured_format(&start)? {
+            Self::of(text, reader)
+        } else if let Some(header) = table::find_header(&head) {
+            Self::of(text, |text| table::read(header, text))
+        } else {
+            Ok(Self::Text(text))
+        }
+    }
+
+    fn of(
+        source: Box<dyn Read + 'a>,
+        read: impl FnOnce(&mut dyn Read) -> ReadResult<Trace>,
+    ) -> ReadResult<Self> {
+        let mut source = limited(source);
+        let trace = read(&mut source)?;
+        // gzip's checksum comes last, and is only checked when it is reached.
+        io::copy(&mut source, &mut io::sink())?;
+        Ok(Self::Trace(Box::new(trace)))
+    }
+}
+
 impl Trace {
-    /// Reads a snapshot or a CSV, gzipped or not. The format is told from the contents.
+    /// Reads a snapshot, a profile or a CSV, gzipped or not. The format is told from the contents.
     pub fn open(path: &Path) -> Result<Self, ReadError> {
         let trace = File::open(path).map_err(ReadErrorKind::from).and_then(Self::read);
         trace.map_err(|kind| ReadError { path: path.to_owned(), kind })
     }
 
     /// Like [`open`](Self::open), from any source of bytes.
-    pub fn read(mut source: impl Read) -> Result<Self, ReadErrorKind> {
-        let head = read_head(&mut source)?;
-        let packed_bytes = Cell::new(0);
-        let mut packed = Counted { source: head.chain(source), bytes: &packed_bytes };
-        let mut gunzipped;
-        let unpacked: &mut dyn Read = if head.starts_with(GZIP_MAGIC) {
-            gunzipped = MultiGzDecoder::new(packed);
-            &mut gunzipped
-        } else {
-            &mut packed
-        };
-        read_unpacked(&mut Limited { source: unpacked, bytes: 0, packed_bytes: &packed_bytes })
+    pub fn read(source: impl Read) -> Result<Self, ReadErrorKind> {
+        match Contents::read(source)? {
+            Contents::Trace(trace) => Ok(*trace),
+            Contents::Text(_) => Err(not_a_trace(
+                "it is neither a PyTorch memory snapshot nor a CSV with the header `op,id,size,stream`, RMM's \
+                 `Thread,Time,Action,Pointer,Size,Stream` or MiniMalloc's `id,lower,upper,size`, nor the \
+                 profiler's Chrome trace",
+            )),
+        }
     }
 }
 
-/// Whether a file that starts with these bytes is something other than text, and so for [`Trace::read`] to
-/// read or to name. 512 bytes are enough to tell.
-pub fn is_binary(head: &[u8]) -> bool {
-    is_pickle(head) || other_format(head).is_some()
-}
+type Reader = fn(&mut dyn Read) -> ReadResult<Trace>;
 
-fn is_pickle(head: &[u8]) -> bool {
-    head.first() == Some(&pickle::PROTOCOL_OPCODE)
-}
+/// The reader of the JSON or HTML that a text starts as. Logs and notebooks start alike, so keys decide.
+fn structured_format(start: &str) -> ReadResult<Option<Reader>> {
+    const SNAPSHOT_KEYS: [&str; 5] =
+        ["device_traces", "segment_type", "active_size", "allocator_settings", "external_annotations"];
+    let has_key = |quote: char, key: &str| {
+        let quoted = format!("{quote}{key}{quote}");
+        start.match_indices(&quoted).any(|(at, _)| start[at + quoted.len()..].trim_start().starts_with(':'))
+    };
+    let has_snapshot_keys = |quote| {
+        SNAPSHOT_KEYS.iter().any(|key| has_key(quote, key))
+            || (has_key(quote, "total_size") && has_key(quote, "blocks"))
+    };
+    let opening: String = start.chars().filter(|c| !c.is_whitespace()).take(3).collect();
+    let is_data = ["{\"", "[{\"", "{'", "[{'"].iter().any(|mark| opening.starts_with(mark));
+    let is_numbers = opening.starts_with("[[")
+        && start.chars().all(|c| c.is_whitespace() || "[],.-0123456789".contains(c));
 
-fn other_format(head: &[u8]) -> Option<&'static str> {
-    let has =
-        |offset: usize, signature: &[u8]| head.get(offset..).is_some_and(|at| at.starts_with(signature));
-    OTHER_FORMATS.iter().find(|(offset, signature, _)| has(*offset, signature)).map(|format| format.2)
-}
-
-fn read_head(source: &mut dyn Read) -> io::Result<Vec<u8>> {
-    let mut head = Vec::new();
-    source.take(HEAD_BYTES).read_to_end(&mut head)?;
-    Ok(head)
-}
-
-fn read_unpacked(source: &mut dyn Read) -> ReadResult<Trace> {
-    let head = read_head(source)?;
-    let mut whole = head.chain(source);
-    if head.is_empty() {
-        Err(ReadErrorKind::Empty)
-    } else if let Some(description) = other_format(&head) {
-        Err(ReadErrorKind::NotATrace(description.to_owned()))
-    } else if is_pickle(&head) {
-        let document = pickle::read(&mut whole)?;
-        // gzip's checksum comes last, and is only checked when it is reached.
-        io::copy(&mut whole, &mut io::sink())?;
-        snapshot::convert(&document)
+    if start.starts_with('<') {
+        if start.contains(viewer::MARK) {
+            return Ok(Some(|page| snapshot::convert(&viewer::read(page)?)));
+        }
+        OTHER_PAGES
+            .iter()
+            .find(|page| start.contains(page.0))
+            .map_or(Ok(None), |page| Err(not_a_trace(page.1)))
+    } else if is_numbers {
+        Err(not_a_trace(TIMELINE))
+    } else if !is_data {
+        Ok(None)
+    } else if ["traceEvents", "deviceProperties", "ph"].iter().any(|key| has_key('"', key)) {
+        Ok(Some(profile::read))
+    } else if has_snapshot_keys('"') {
+        Ok(Some(|text| snapshot::convert(&json::read(text)?)))
+    } else if has_snapshot_keys('\'') {
+        Err(not_a_trace("it is a snapshot as Python prints it; save it with pickle.dump() or json.dump()"))
     } else {
-        table::read(&mut whole)
+        Ok(None)
     }
 }
 
-struct Counted<'a, R> {
-    source: R,
-    bytes: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Counted<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.source.read(buffer)?;
-        self.bytes.set(self.bytes.get() + count as u64);
-        Ok(count)
-    }
-}
-
-/// Fails once its source has given too much, in all or for the packed bytes consumed.
-struct Limited<'a> {
-    source: &'a mut dyn Read,
-    bytes: u64,
-    packed_bytes: &'a Cell<u64>,
-}
-
-impl Read for Limited<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.source.read(buffer)?;
-        self.bytes += count as u64;
-        let cause = if self.bytes > UNPACKED_BYTES_MAX {
-            format!("the file holds more than the limit of {}", Bytes(UNPACKED_BYTES_MAX))
-        } else if self.bytes > EXPANSION_GRACE_BYTES.max(self.packed_bytes.get() * EXPANSION_MAX) {
-            format!(
-                "the file unpacks to more than {EXPANSION_MAX} times its size, like a compression bomb; \
-                 if it is a real trace, unpack it first"
-            )
-        } else {
-            return Ok(count);
-        };
-        Err(io::Error::new(io::ErrorKind::FileTooLarge, cause))
-    }
+fn not_a_trace(description: &str) -> ReadErrorKind {
+    ReadErrorKind::NotATrace(description.to_owned())
 }

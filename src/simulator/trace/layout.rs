@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use once_cell::unsync::Lazy;
 
-use super::{Action, DeviceTrace, Event, Segment};
+use super::history::{Action, DeviceTrace, Event, Segment};
 use crate::allocators::interface::SMALL_BYTES_MAX;
 use crate::support::units::MIB;
 

@@ -1,217 +1,25 @@
 //! Allocation histories, and the readers that make them from files.
 
 mod builder;
+mod document;
 mod error;
+mod history;
 mod input;
+mod json;
 mod layout;
 mod pickle;
+mod profile;
 mod releases;
 mod snapshot;
 mod stacks;
 mod table;
+mod unpack;
+mod viewer;
 
 pub use builder::ProgramBuilder;
 pub use error::{ReadError, ReadErrorKind};
-pub use input::is_binary;
+pub use history::{
+    Action, Buffer, BufferId, DeviceTrace, Event, NO_BUFFER, PoolIndex, Profiled, Segment, StreamIndex, Trace,
+};
+pub use input::Contents;
 pub use stacks::{Frame, StackId, Stacks};
-
-use crate::allocators::interface::PoolId;
-
-/// Everything that one file says about one process.
-#[derive(Clone, Debug, Default)]
-pub struct Trace {
-    /// The devices that have any history or memory, by ordinal.
-    pub devices: Vec<DeviceTrace>,
-    /// The allocator's settings when a snapshot was dumped, in `key:value,...` form. Empty for the defaults,
-    /// and where the file does not say.
-    pub settings: String,
-    /// Whether cudapool's recorder wrote the snapshot, so that its segments are the pool's and not PyTorch's.
-    pub is_from_cudapool: bool,
-    /// The call stacks that events and buffers refer to.
-    pub stacks: Stacks,
-}
-
-impl Trace {
-    /// The device with this ordinal.
-    pub fn device(&self, ordinal: usize) -> Option<&DeviceTrace> {
-        self.devices.iter().find(|device| device.ordinal == ordinal)
-    }
-
-    /// The device with the most events or, where that ties, the most memory. `None` in an empty trace.
-    pub fn busiest_device(&self) -> Option<&DeviceTrace> {
-        self.devices.iter().rev().max_by_key(|device| (device.events.len(), device.peak_live_bytes))
-    }
-}
-
-/// One device's history.
-///
-/// A *moment* `m` is the state just before `events[m]`; `events.len()` is the final state.
-#[derive(Clone, Debug, Default)]
-pub struct DeviceTrace {
-    /// The device's number.
-    pub ordinal: usize,
-    /// Oldest first.
-    pub events: Vec<Event>,
-    /// Every allocation that was ever live: those older than the history, and one for each `Alloc`.
-    pub buffers: Vec<Buffer>,
-    /// The buffers that were live before the history begins, by address.
-    pub older_buffers: Vec<BufferId>,
-    /// What the allocator held at the end, by address. Only snapshots say.
-    pub final_segments: Vec<Segment>,
-    /// The recorded handle of each [`StreamIndex`]. The first is always 0, the default stream.
-    pub stream_handles: Vec<u64>,
-    /// The id of each [`PoolIndex`]. The first is always the general pool.
-    pub pools: Vec<PoolId>,
-    /// The peak sum of requested sizes, counted from `Alloc` to `FreeCompleted`. It is below 2^60.
-    pub peak_live_bytes: u64,
-}
-
-impl DeviceTrace {
-    /// The buffer that an event allocates, uses or frees.
-    pub fn buffer_of(&self, event: &Event) -> Option<&Buffer> {
-        self.buffers.get(event.buffer as usize)
-    }
-
-    /// The buffers that are live at a moment.
-    pub fn live_at(&self, moment: usize) -> impl Iterator<Item = &Buffer> {
-        self.buffers.iter().filter(move |buffer| buffer.is_live_at(moment))
-    }
-
-    /// Whether any allocation was recorded, and not only the final state.
-    pub fn has_history(&self) -> bool {
-        self.buffers.len() > self.older_buffers.len()
-    }
-
-    /// The sum of the live buffers' requested sizes at every moment, the final one included.
-    pub fn live_bytes(&self) -> impl Iterator<Item = u64> {
-        let bytes_of = |buffer: BufferId| self.buffers[buffer as usize].bytes;
-        let start_bytes: u64 = self.older_buffers.iter().copied().map(bytes_of).sum();
-        std::iter::once(start_bytes).chain(self.events.iter().scan(start_bytes, move |bytes, event| {
-            match event.action {
-                Action::Alloc => *bytes += bytes_of(event.buffer),
-                Action::FreeCompleted => *bytes -= bytes_of(event.buffer),
-                _ => {}
-            }
-            Some(*bytes)
-        }))
-    }
-
-    /// The failed requests, each with its index in `events`.
-    pub fn failures(&self) -> impl DoubleEndedIterator<Item = (usize, &Event)> {
-        self.events.iter().enumerate().filter(|(_, event)| event.action == Action::OutOfMemory)
-    }
-}
-
-/// An index into [`DeviceTrace::buffers`].
-pub type BufferId = u32;
-/// An index into [`DeviceTrace::stream_handles`].
-pub type StreamIndex = u16;
-/// An index into [`DeviceTrace::pools`].
-pub type PoolIndex = u16;
-
-/// The `buffer` of an event that concerns none.
-pub const NO_BUFFER: BufferId = BufferId::MAX;
-
-/// One entry of a history.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Event {
-    /// What happened.
-    pub action: Action,
-    /// The stream of the buffer or segment; for `RecordStream`, the other stream.
-    pub stream: StreamIndex,
-    /// The buffer concerned, or [`NO_BUFFER`].
-    pub buffer: BufferId,
-    /// The call that caused it.
-    pub stack: StackId,
-    /// The recorded address, or 0 where the format has none. For `OutOfMemory`, the driver's free bytes.
-    pub address: u64,
-    /// The requested size of a buffer, the size of a segment, or the rounded size of a failed request.
-    pub bytes: u64,
-    /// Unix microseconds, or 0 where the format has none.
-    pub time_us: u64,
-}
-
-impl Event {
-    /// An event on the default stream, with no buffer, stack, address, size or time.
-    pub fn new(action: Action) -> Self {
-        Self { action, stream: 0, buffer: NO_BUFFER, stack: StackId::NONE, address: 0, bytes: 0, time_us: 0 }
-    }
-}
-
-/// The kinds of [`Event`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// A buffer was handed out. This follows the segment events that it caused.
-    Alloc,
-    /// The program freed it. Only snapshots tell this from `FreeCompleted`.
-    FreeRequested,
-    /// It became reusable.
-    FreeCompleted,
-    /// It is used on another stream. Snapshots do not record this.
-    RecordStream,
-    /// The program emptied the cache. In a snapshot this is inferred, and precedes the releases that show it.
-    EmptyCache,
-    /// A plain segment came from the driver.
-    SegmentAlloc,
-    /// A plain segment went back.
-    SegmentFree,
-    /// A range of an expandable segment gained pages.
-    SegmentMap,
-    /// A range of an expandable segment lost its pages.
-    SegmentUnmap,
-    /// A request failed.
-    OutOfMemory,
-}
-
-/// One allocation's life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Buffer {
-    /// The recorded address, or 0 where the format has none.
-    pub address: u64,
-    /// The requested size.
-    pub bytes: u64,
-    /// The size of its block, if it is still live in a snapshot's final state.
-    pub block_bytes: Option<u64>,
-    /// The index of its `Alloc` event; `None` if it is older than the history.
-    pub allocated_at: Option<u32>,
-    /// The index of its `FreeCompleted` event; `None` if it outlives the history.
-    pub freed_at: Option<u32>,
-    /// The call that allocated it.
-    pub stack: StackId,
-    /// The stream that it was allocated on.
-    pub stream: StreamIndex,
-    /// The pool that served it.
-    pub pool: PoolIndex,
-}
-
-impl Buffer {
-    /// Whether it is live just before event number `moment`.
-    pub fn is_live_at(&self, moment: usize) -> bool {
-        self.allocated_at.is_none_or(|at| (at as usize) < moment)
-            && self.freed_at.is_none_or(|at| at as usize >= moment)
-    }
-}
-
-/// One plain segment, or one gapless run of mapped pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Segment {
-    /// Where it starts.
-    pub address: u64,
-    /// Its size. `address + bytes` does not overflow.
-    pub bytes: u64,
-    /// The stream that owns it.
-    pub stream: StreamIndex,
-    /// The pool that owns it.
-    pub pool: PoolIndex,
-    /// Whether it serves requests of up to 1 MiB.
-    pub is_small: bool,
-    /// Whether it is made of pages.
-    pub is_expandable: bool,
-}
-
-impl Segment {
-    /// The first address past it.
-    pub fn end(&self) -> u64 {
-        self.address + self.bytes
-    }
-}

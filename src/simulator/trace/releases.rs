@@ -3,7 +3,8 @@
 //! The allocator also gives segments back by itself, when a request does not fit. Those releases belong to the
 //! recorded allocator and device, so a replay with other settings must not repeat them.
 
-use super::{Action, DeviceTrace, Event, StackId};
+use super::history::{Action, DeviceTrace, Event};
+use super::stacks::StackId;
 
 /// Puts an `EmptyCache` event before each run of releases that the program asked for.
 pub(super) fn mark_empty_cache_calls(trace: &mut DeviceTrace, collects_garbage: bool) {

@@ -4,6 +4,15 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+/// Outer frames beyond this many are dropped.
+pub(super) const FRAMES_MAX: usize = 512;
+const NAME_BYTES_MAX: usize = 1024;
+
+/// Cuts the long names that C++ templates produce.
+pub(super) fn cut_name(name: &str) -> &str {
+    &name[..(0..=name.len().min(NAME_BYTES_MAX)).rfind(|&end| name.is_char_boundary(end)).unwrap_or(0)]
+}
+
 /// One line of a call stack.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Frame {
@@ -21,6 +30,21 @@ impl Frame {
         self.file.ends_with(".py") || self.file.ends_with(".ipynb") || self.file.starts_with("<ipython")
     }
 
+    /// Whether a compiler wrote this code. Its file is gone after the run, and its lines mean nothing to the user.
+    pub fn is_generated(&self) -> bool {
+        let mut parts = self.file.rsplit(['/', '\\']);
+        // Inductor names a file by its hash, wherever TORCHINDUCTOR_CACHE_DIR puts it.
+        let is_hash = |stem: &str| stem.len() >= 40 && stem.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        parts.next().and_then(|name| name.strip_suffix(".py")).is_some_and(is_hash)
+            || parts.any(|folder| folder.starts_with("torchinductor_") || folder == "torch_compile_cache")
+            || self.file.starts_with("<eval_with_key>")
+    }
+
+    /// Whether this is Python that the user or a library other than PyTorch wrote.
+    pub fn is_outside_pytorch(&self) -> bool {
+        self.obscurity() <= 1
+    }
+
     fn is_in_folder(&self, names: &[&str]) -> bool {
         self.file.rsplit(['/', '\\']).skip(1).any(|folder| names.contains(&folder))
     }
@@ -34,6 +58,7 @@ impl Frame {
     /// How little this frame tells the program's author: lower is better.
     fn obscurity(&self) -> u8 {
         match self.is_python() {
+            _ if self.is_generated() => 3,
             true if !self.is_installed() && !self.is_in_folder(&["torch"]) => 0,
             true if !self.is_in_folder(&["torch"]) => 1,
             true => 2,
@@ -90,7 +115,12 @@ impl Stacks {
 
     /// The innermost line of Python outside PyTorch, which may be a library's.
     pub fn library_site(&self, stack: StackId) -> Option<&Frame> {
-        self.frames(stack).find(|frame| frame.obscurity() <= 1)
+        self.frames(stack).find(|frame| frame.is_outside_pytorch())
+    }
+
+    /// Every frame of every stack, once.
+    pub fn all_frames(&self) -> &[Frame] {
+        &self.frames
     }
 
     /// Whether no event or buffer has a stack.

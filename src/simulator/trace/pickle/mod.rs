@@ -1,13 +1,12 @@
 //! A reader for pickles of plain data, protocols 2 to 5. It has no way to import or call anything.
 
-mod document;
 mod source;
 
 use std::io::Read;
 
-pub use document::{Document, Kind, Value};
 use source::{RUN_BYTES_MAX, Source};
 
+use super::document::{self, Document, Kind, Value};
 use super::error::{ReadErrorKind, ReadResult, quoted};
 use crate::support::units::Bytes;
 

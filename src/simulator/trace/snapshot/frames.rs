@@ -6,15 +6,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::record::{Key, Records};
+use crate::simulator::trace::document::Value;
 use crate::simulator::trace::error::ReadResult;
-use crate::simulator::trace::pickle::Value;
-use crate::simulator::trace::stacks::FrameId;
-use crate::simulator::trace::{Frame, StackId, Stacks};
+use crate::simulator::trace::stacks::{FRAMES_MAX, Frame, FrameId, StackId, Stacks, cut_name};
 
-/// Longer names, which C++ templates produce, are cut.
-const NAME_BYTES_MAX: usize = 1024;
-/// Outer frames beyond this many are dropped.
-const FRAMES_MAX: usize = 512;
 /// The caches start again at this size, since old snapshots share nothing and would only fill them.
 const CACHED_MAX: usize = 1 << 16;
 
@@ -52,9 +47,8 @@ impl<'a> StackReader<'a> {
 
     /// One shared copy of a text.
     fn name(&mut self, text: Option<&'a str>) -> Arc<str> {
-        let text = text.unwrap_or_default();
-        let end = (0..=text.len().min(NAME_BYTES_MAX)).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
-        self.names.entry(&text[..end]).or_insert_with(|| text[..end].into()).clone()
+        let text = cut_name(text.unwrap_or_default());
+        self.names.entry(text).or_insert_with(|| text.into()).clone()
     }
 
     fn frame(&mut self, value: Value) -> ReadResult<FrameId> {

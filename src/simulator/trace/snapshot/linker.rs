@@ -6,7 +6,8 @@ use std::collections::HashMap;
 
 use crate::simulator::trace::builder::DeviceBuilder;
 use crate::simulator::trace::error::ReadResult;
-use crate::simulator::trace::{Action, BufferId, DeviceTrace, Event, PoolIndex, Segment, StackId};
+use crate::simulator::trace::history::{Action, BufferId, DeviceTrace, Event, PoolIndex, Segment};
+use crate::simulator::trace::stacks::StackId;
 
 /// The newest buffer at an address.
 #[derive(Clone, Copy)]

@@ -11,12 +11,12 @@ use frames::StackReader;
 use linker::Linker;
 use record::{Key, Record, Records};
 
+use super::builder::{DEVICES_MAX, STEP_MARK, step_ends_us};
+use super::document::{Document, Kind, Value};
 use super::error::{ReadErrorKind, ReadResult};
-use super::pickle::{Document, Kind, Value};
-use super::{Action, DeviceTrace, Event, Segment, Trace, releases};
+use super::history::{Action, DeviceTrace, Event, Segment, Trace};
+use super::releases;
 use crate::support::units::MIB;
-
-const DEVICES_MAX: u64 = 1024;
 
 pub fn convert(document: &Document) -> ReadResult<Trace> {
     let records = Records::new(document);
@@ -43,13 +43,26 @@ pub fn convert(document: &Document) -> ReadResult<Trace> {
         reader.devices.into_values().map(Linker::finish).collect::<ReadResult<_>>()?;
     let writer = top.as_ref().and_then(|top| top.text(Key::Allocator));
     let is_from_cudapool = writer.is_some_and(|writer| writer.starts_with("cudapool"));
+    let annotations =
+        top.as_ref().and_then(|top| top.list(Key::ExternalAnnotations).ok()).unwrap_or_default();
+    let step_ends_us = step_ends_us(annotations.iter().filter_map(|&value| {
+        let mark = records.get(value).ok().filter(|mark| mark.text(Key::Stage) == Some("END"))?;
+        Some((mark.text(Key::Name)?.strip_prefix(STEP_MARK)?, mark.number(Key::TimeUs).unwrap_or(0)))
+    }));
     let settings = top.and_then(|top| records.get(top.value(Key::AllocatorSettings)).ok());
     let settings =
         settings::in_force(document, settings.as_ref(), if is_from_cudapool { &[] } else { &devices });
     for device in &mut devices {
         releases::mark_empty_cache_calls(device, settings.contains("garbage_collection_threshold"));
     }
-    Ok(Trace { devices, settings, is_from_cudapool, stacks: reader.stacks.stacks })
+    Ok(Trace {
+        devices,
+        settings,
+        is_from_cudapool,
+        stacks: reader.stacks.stacks,
+        step_ends_us,
+        ..Trace::default()
+    })
 }
 
 fn not_a_snapshot(root: Value) -> ReadErrorKind {
@@ -58,7 +71,7 @@ fn not_a_snapshot(root: Value) -> ReadErrorKind {
         Kind::List => "a list of something other than segments",
         _ => "a single value",
     };
-    ReadErrorKind::NotATrace(format!("the pickle holds {found}, so it is no PyTorch memory snapshot"))
+    ReadErrorKind::NotATrace(format!("the file holds {found}, so it is no PyTorch memory snapshot"))
 }
 
 struct Reader<'a> {

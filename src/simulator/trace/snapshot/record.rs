@@ -1,8 +1,8 @@
 //! Looking up the fields of a snapshot's dicts.
 
 use crate::allocators::interface::{PoolId, REQUEST_BYTES_MAX};
+use crate::simulator::trace::document::{Document, Kind, Value};
 use crate::simulator::trace::error::{ReadErrorKind, ReadResult};
-use crate::simulator::trace::pickle::{Document, Kind, Value};
 
 /// A dict that is stored once can be used many times, so its size must be bounded.
 const FIELDS_MAX: usize = 256;
@@ -37,6 +37,7 @@ keys! {
     DeviceFree = "device_free",
     DeviceTraces = "device_traces",
     ExpandableSegments = "expandable_segments",
+    ExternalAnnotations = "external_annotations",
     Filename = "filename",
     Frames = "frames",
     GarbageCollectionThreshold = "garbage_collection_threshold",
@@ -52,6 +53,7 @@ keys! {
     SegmentType = "segment_type",
     Segments = "segments",
     Size = "size",
+    Stage = "stage",
     State = "state",
     Stream = "stream",
     TimeUs = "time_us",

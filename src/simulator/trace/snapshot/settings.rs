@@ -1,8 +1,8 @@
 //! Recovering the settings that were in force.
 
 use super::record::{Key, Record};
-use crate::simulator::trace::pickle::Document;
-use crate::simulator::trace::{Action, DeviceTrace};
+use crate::simulator::trace::document::Document;
+use crate::simulator::trace::history::{Action, DeviceTrace};
 use crate::support::units::MIB;
 
 /// The recorded string is only the last one parsed, and old snapshots have none. What the other fields and

@@ -5,13 +5,14 @@ mod rows;
 use std::collections::HashMap;
 use std::io::Read;
 
-use rows::{Column, Table};
+use rows::{Column, Header, ID, Table};
 
+use super::builder::ProgramBuilder;
 use super::error::{ReadErrorKind, ReadResult, quoted};
-use super::{Action, BufferId, Event, ProgramBuilder, StackId, Trace};
+use super::history::{Action, BufferId, Event, Trace};
+use super::stacks::StackId;
 
 const OPERATION: Column = &["op", "operation", "action"];
-const ID: Column = &["id", "buffer", "bufferid"];
 const SIZE: Column = &["size", "bytes", "sizebytes"];
 const STREAM: Column = &["stream"];
 const LABEL: Column = &["label"];
@@ -28,17 +29,17 @@ const FORMATS: [(&[Column], Reader); 3] = [
     (&[LOWER, UPPER, SIZE], read_lifetimes),
 ];
 
-pub fn read(source: &mut dyn Read) -> ReadResult<Trace> {
-    let table = Table::open(source, &FORMATS.map(|format| format.0))?.ok_or_else(|| {
-        ReadErrorKind::NotATrace(
-            "it is neither a PyTorch memory snapshot nor a CSV with the header `op,id,size,stream`, RMM's \
-             `Thread,Time,Action,Pointer,Size,Stream` or MiniMalloc's `id,lower,upper,size`"
-                .to_owned(),
-        )
-    })?;
+/// Finds the header of one of the formats near the top of a text.
+pub fn find_header(head: &[u8]) -> Option<Header> {
+    Header::find(head, &FORMATS.map(|format| format.0))
+}
+
+/// Reads the text whose header that is.
+pub fn read(header: Header, text: &mut dyn Read) -> ReadResult<Trace> {
+    let (columns, reader) = FORMATS[header.format];
     let mut program = ProgramBuilder::default();
-    FORMATS[table.header.format].1(table, &mut program)?;
-    program.finish()
+    reader(Table { header, text }, &mut program)?;
+    Ok(Trace { is_from_rmm: columns.contains(&POINTER), ..program.finish()? })
 }
 
 fn read_operations(table: Table, program: &mut ProgramBuilder) -> ReadResult<()> {

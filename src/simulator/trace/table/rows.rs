@@ -7,14 +7,15 @@ use csv::{ByteRecord, ReaderBuilder};
 
 use crate::allocators::interface::REQUEST_BYTES_MAX;
 use crate::simulator::trace::error::{ReadErrorKind, ReadResult, quoted};
-use crate::support::units::parse_bytes;
+use crate::support::units::{parse_bytes, unit_bytes};
 
-/// How far into the file the header may be, and the longest row.
-const HEAD_BYTES: u64 = 1 << 16;
+const LINE_BYTES_MAX: u64 = 1 << 16;
 const SEPARATORS: &[u8] = b",;\t|";
 
 /// The spellings of one column's name, the usual one first.
 pub type Column = &'static [&'static str];
+
+pub const ID: Column = &["id", "buffer", "bufferid"];
 
 /// Where each of a format's columns is, if the file has it.
 pub struct Header {
@@ -23,18 +24,20 @@ pub struct Header {
     separator: u8,
     /// Where the header's line starts.
     offset: usize,
+    title_lines: u64,
 }
 
 impl Header {
     /// Finds the first line that has all the columns of one of the formats.
-    fn find(head: &[u8], formats: &[&[Column]]) -> Option<Self> {
+    pub fn find(head: &[u8], formats: &[&[Column]]) -> Option<Self> {
         let mut offset = 0;
         for line in head.split_inclusive(|byte| b"\r\n".contains(byte)) {
             for &separator in SEPARATORS {
                 let names: Vec<String> = line.split(|&byte| byte == separator).map(column_name).collect();
                 let has = |column: &Column| names.iter().any(|name| column.contains(&name.as_str()));
                 if let Some(format) = formats.iter().position(|columns| columns.iter().all(has)) {
-                    return Some(Self { format, names, separator, offset });
+                    let title_lines = head[..offset].iter().filter(|&&byte| byte == b'\n').count() as u64;
+                    return Some(Self { format, names, separator, offset, title_lines });
                 }
             }
             offset += line.len();
@@ -63,39 +66,28 @@ fn column_name(cell: &[u8]) -> String {
 /// A CSV whose header has been found.
 pub struct Table<'a> {
     pub header: Header,
-    head: Vec<u8>,
-    rest: &'a mut dyn Read,
+    /// All of it, from the first byte.
+    pub text: &'a mut dyn Read,
 }
 
-impl<'a> Table<'a> {
-    /// `None` if no line near the top is the header of one of `formats`.
-    pub fn open(rest: &'a mut dyn Read, formats: &[&[Column]]) -> ReadResult<Option<Self>> {
-        let mut head = Vec::new();
-        rest.take(HEAD_BYTES).read_to_end(&mut head)?;
-        if head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff") {
-            return Err(ReadErrorKind::NotATrace("it is UTF-16 text; save it as UTF-8".to_owned()));
-        }
-        Ok(Header::find(&head, formats).map(|header| Self { header, head, rest }))
-    }
-
+impl Table<'_> {
     /// Visits the rows below the header, except blank ones, `#` comments and repeats of the header.
     pub fn for_each_row(self, mut visit: impl FnMut(&Row) -> ReadResult<()>) -> ReadResult<()> {
-        let (title, body) = self.head.split_at(self.header.offset);
-        let title_lines = title.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        io::copy(&mut self.text.take(self.header.offset as u64), &mut io::sink())?;
         // An id such as `#1` is no comment.
-        let starts_with_id = self.header.position(super::ID) == Some(0);
+        let starts_with_id = self.header.position(ID) == Some(0);
         let mut reader = (ReaderBuilder::new().delimiter(self.header.separator))
             .has_headers(false)
             .flexible(true)
             .comment((!starts_with_id).then_some(b'#'))
-            .from_reader(ShortLines { source: body.chain(self.rest), line_bytes: 0 });
-        let (mut row, mut has_rows) = (Row(ByteRecord::new()), false);
+            .from_reader(ShortLines { source: self.text, line_bytes: 0 });
+        let (mut row, mut has_rows) = (Row(ByteRecord::new(), self.header.separator), false);
         while reader.read_byte_record(&mut row.0).map_err(io_cause)? {
             if row.0.as_slice().trim_ascii().is_empty() || self.header.is_repeated_in(&row) {
                 continue;
             }
             has_rows = true;
-            let line = title_lines + row.0.position().map_or(0, csv::Position::line);
+            let line = self.header.title_lines + row.0.position().map_or(0, csv::Position::line);
             (row.check_shape(&self.header).and_then(|()| visit(&row)))
                 .map_err(|error| error.at(format_args!("line {line}")))?;
         }
@@ -125,15 +117,16 @@ impl<R: Read> Read for ShortLines<R> {
         let count = self.source.read(buffer)?;
         let since_line_end = buffer[..count].iter().rev().position(|byte| b"\r\n".contains(byte));
         self.line_bytes = since_line_end.map_or(self.line_bytes + count as u64, |bytes| bytes as u64);
-        if self.line_bytes > HEAD_BYTES {
-            let cause = format!("a line is longer than the limit of {HEAD_BYTES} bytes");
+        if self.line_bytes > LINE_BYTES_MAX {
+            let cause = format!("a line is longer than the limit of {LINE_BYTES_MAX} bytes");
             return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
         }
         Ok(count)
     }
 }
 
-pub struct Row(ByteRecord);
+/// The cells, and what separates them.
+pub struct Row(ByteRecord, u8);
 
 impl Row {
     /// Both faults would otherwise change the trace without a word.
@@ -158,6 +151,7 @@ impl Row {
     }
 
     pub fn size(&self, position: Option<usize>) -> ReadResult<u64> {
+        self.refuse_ambiguous(position)?;
         let read = |text: &str| parse_bytes(&ungrouped(text)?, 1).ok();
         match self.parse(position, "a size such as 1048576 or 1.5GiB, or it overflows", read)? {
             bytes @ ..=REQUEST_BYTES_MAX => Ok(bytes),
@@ -168,12 +162,35 @@ impl Row {
     }
 
     pub fn integer(&self, position: Option<usize>) -> ReadResult<i64> {
+        self.refuse_ambiguous(position)?;
         self.parse(position, "a whole number", |text| {
             let text = ungrouped(text)?;
             let with_exponent =
                 || text.parse().ok().filter(|number: &f64| number.fract() == 0.0 && number.abs() < 1e15);
             text.parse().ok().or_else(|| with_exponent().map(|number| number as i64))
         })
+    }
+
+    /// One mark before three digits may group thousands or start a fraction. Where commas separate the cells, a
+    /// comma is no decimal mark, and a point before a unit is one.
+    fn refuse_ambiguous(&self, position: Option<usize>) -> ReadResult<()> {
+        let text = self.text(position);
+        let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+        let Some((whole, rest)) = number.trim_end().split_once(['.', ',']) else { return Ok(()) };
+        let could_be_either = (1..=3).contains(&whole.len())
+            && !whole.starts_with('0')
+            && rest.len() == 3
+            && whole.bytes().chain(rest.bytes()).all(|byte| byte.is_ascii_digit());
+        let counts_bytes = unit.is_empty() || unit_bytes(unit) == Some(1);
+        if !could_be_either || (self.1 != b';' && (number.contains(',') || !counts_bytes)) {
+            return Ok(());
+        }
+        Err(ReadErrorKind::Malformed(format!(
+            "{} is ambiguous: the mark may group thousands or start a fraction. Write `{whole}{rest}{unit}` for the \
+             one; for the other, add a zero and name the unit, as in `{whole}.{rest}0{}`",
+            quoted(&text),
+            if counts_bytes { "MiB" } else { unit },
+        )))
     }
 
     pub fn parse<T>(
@@ -205,5 +222,7 @@ fn ungrouped(text: &str) -> Option<Cow<'_, str>> {
     };
     let mut groups = whole.split(MARKS);
     let first = groups.next()?;
-    groups.all(|group| first.len() <= 3 && group.len() == 3).then(|| whole.replace(MARKS, "").into())
+    groups
+        .all(|group| first.len() <= 3 && !first.starts_with('0') && group.len() == 3)
+        .then(|| whole.replace(MARKS, "").into())
 }

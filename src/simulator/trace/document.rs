@@ -1,9 +1,9 @@
-//! The objects of a pickle, in arenas.
+//! The objects of a pickle or a JSON file, in arenas.
 //!
 //! A [`Value`] is four bytes, and refers to an object rather than copying it, so that what the file shares
 //! stays shared. Nothing here is recursive, not even dropping.
 
-use crate::simulator::trace::error::{ReadErrorKind, ReadResult};
+use super::error::{ReadErrorKind, ReadResult};
 
 const INDEX_BITS: u32 = 29;
 const OBJECTS_MAX: usize = 1 << INDEX_BITS;
@@ -66,7 +66,7 @@ struct Container {
     depth: u8,
 }
 
-/// A whole pickle.
+/// A whole file.
 pub struct Document {
     pub root: Value,
     numbers: Vec<u64>,
@@ -199,5 +199,5 @@ fn reference(kind: Kind, index: usize) -> ReadResult<Value> {
 
 #[cold]
 pub fn too_many_objects() -> ReadErrorKind {
-    ReadErrorKind::TooLarge("the pickle holds more objects than the limit allows".to_owned())
+    ReadErrorKind::TooLarge("the file holds more objects than the limit allows".to_owned())
 }
