@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::{CudaContext, CudaStream, sys};
 
 use crate::allocators::interface::{Allocation, Allocator};
 use crate::allocators::pool::Pool;
@@ -83,6 +83,19 @@ impl Bench {
         Ok(Pool::cuda(self.ordinal(), settings.parse()?)?)
     }
 
+    /// The pool behind `cuMemAllocAsync`.
+    pub(super) fn driver_pool(&self) -> Result<sys::CUmemoryPool> {
+        let mut pool = std::ptr::null_mut();
+        driver!(cuDeviceGetDefaultMemPool(&mut pool, self.context.cu_device()))?;
+        Ok(pool)
+    }
+
+    pub(super) fn set_release_threshold(&self, mut bytes: u64) -> Result<()> {
+        let (pool, attribute) =
+            (self.driver_pool()?, sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+        Ok(driver!(cuMemPoolSetAttribute(pool, attribute, (&raw mut bytes).cast()))?)
+    }
+
     /// Holds back whatever is queued on the stream next.
     pub(super) fn delay(&self, stream: Stream, time: Duration) -> Result<()> {
         Ok(self.runner().launch(Kernel::Spin, stream, &[1, time.as_nanos() as u64])?)
@@ -98,10 +111,13 @@ impl Bench {
     ) -> Result<Marked> {
         let block = Marked { allocation: allocator.allocate(bytes, stream)?, bytes, seed };
         ensure!(block.allocation.address().is_multiple_of(256), "a block is not aligned to 256 bytes");
-        for window in self.windows(&block) {
-            self.runner().launch(Kernel::FillPattern, stream, &window)?;
-        }
-        Ok(block)
+        self.write_pattern(&block, stream).map(|()| block)
+    }
+
+    pub(super) fn write_pattern(&self, block: &Marked, stream: Stream) -> Result<()> {
+        Ok(self
+            .windows(block)
+            .try_for_each(|window| self.runner().launch(Kernel::FillPattern, stream, &window))?)
     }
 
     /// Queues a check of the block's pattern, for [`expect_no_damage`](Self::expect_no_damage).
@@ -180,7 +196,16 @@ pub fn timed<T>(call: impl FnOnce() -> T) -> (T, f64) {
     (call(), 1e6 * start.elapsed().as_secs_f64())
 }
 
-pub fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
+/// The least sample that `rank` percent of them do not exceed.
+pub fn percentile(samples: &[f64], rank: usize) -> f64 {
+    let index = (samples.len() * rank).div_ceil(100).saturating_sub(1);
+    *samples.to_vec().select_nth_unstable_by(index, f64::total_cmp).1
+}
+
+#[cfg(test)]
+#[test]
+fn percentiles_go_by_nearest_rank() {
+    let samples: Vec<f64> = (1..=200).rev().map(f64::from).collect();
+    assert_eq!([50, 99, 100].map(|rank| percentile(&samples, rank)), [100.0, 198.0, 200.0]);
+    assert_eq!([50, 99].map(|rank| percentile(&[3.0, 1.0, 2.0], rank)), [2.0, 3.0]);
 }

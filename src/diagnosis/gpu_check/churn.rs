@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use fastrand::Rng;
 
-use super::Outcome;
 use super::bench::{Bench, Marked};
+use super::outcome::Outcome;
 use crate::allocators::interface::Allocator;
 use crate::allocators::pass_through::PassThrough;
 use crate::device::Stream;

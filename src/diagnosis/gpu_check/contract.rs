@@ -1,11 +1,12 @@
 //! The promises of the `Allocator` trait, one check each, on both backings.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
-use super::Outcome;
 use super::bench::Bench;
+use super::outcome::Outcome;
 use crate::allocators::config::Config;
 use crate::allocators::error::Error;
 use crate::allocators::interface::{Allocation, Allocator};
@@ -144,11 +145,8 @@ pub fn destroyed_streams(bench: &Bench) -> Result<Outcome> {
 
 /// Also shows that the checking kernels can see damage at all.
 pub fn debug_setting(bench: &Bench) -> Result<Outcome> {
-    let debug = DebugAllocator::new(
-        std::sync::Arc::new(bench.pool("")?),
-        Kernels::cuda(bench.ordinal())?,
-        &Config::default(),
-    )?;
+    let debug =
+        DebugAllocator::new(Arc::new(bench.pool("")?), Kernels::cuda(bench.ordinal())?, &Config::default())?;
     let (stream, _tag) = (bench.stream(0), tag("planted on purpose by gpu-check"));
     let plant = |address: u64| bench.runner().launch(Kernel::FillBytes, stream, &[4, address, 0x5a]);
     let block = bench.mark(&debug, 1000, stream, 1)?;

@@ -4,8 +4,12 @@ mod bench;
 mod call_costs;
 mod churn;
 mod contract;
+mod neighbours;
+mod outcome;
 mod programs;
 mod speed;
+mod stream_rule;
+mod traces;
 
 use std::fmt::Write;
 use std::time::Instant;
@@ -13,22 +17,13 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 pub use bench::Bench;
+use outcome::Outcome;
 
+use crate::simulator::trace::DeviceTrace;
 use crate::support::units::Bytes;
 
 /// A check gives what it saw, or what went wrong.
 type Check = fn(&Bench) -> Result<Outcome>;
-
-enum Outcome {
-    Passed(String),
-    /// The device lacks what the check needs.
-    Skipped(&'static str),
-    /// Text for people, and lines for the simulator.
-    Measured {
-        table: String,
-        costs: String,
-    },
-}
 
 const CHECKS: &[(&str, Check)] = &[
     ("reuse on one stream", contract::reuse_on_one_stream),
@@ -36,6 +31,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("out of memory at the limit", contract::out_of_memory_at_the_limit),
     ("out of memory on the device", contract::out_of_memory_on_the_device),
     ("record_stream", contract::recorded_streams),
+    ("unrecorded readers", stream_rule::unrecorded_readers),
+    ("cuCtxRecordEvent", stream_rule::context_events),
     ("destroyed streams", contract::destroyed_streams),
     ("debug setting", contract::debug_setting),
     ("data across page moves", churn::across_page_moves),
@@ -49,12 +46,39 @@ const CHECKS: &[(&str, Check)] = &[
 
 /// Runs every check, hands each piece of the report to `emit` as soon as it is known, and returns the number
 /// of failures. All but the costs of driver calls are comments, so the report is also a cost profile.
-pub fn run(bench: &Bench, mut emit: impl FnMut(&str) -> Result<()>) -> Result<usize> {
-    let (start, mut failures) = (Instant::now(), 0);
+pub fn run(bench: &Bench, emit: impl FnMut(&str) -> Result<()>) -> Result<usize> {
+    report(bench, CHECKS.iter().map(|(name, check)| (*name, check(bench))), emit)
+}
+
+/// The same, with the replay of each named history as the only checks.
+pub fn run_traces(
+    bench: &Bench,
+    histories: &[(String, &DeviceTrace)],
+    emit: impl FnMut(&str) -> Result<()>,
+) -> Result<usize> {
+    report(
+        bench,
+        histories.iter().map(|(name, history)| (name.as_str(), traces::measure(bench, history))),
+        emit,
+    )
+}
+
+/// Makes driver calls until standard input ends, beside another process that times its own.
+pub fn run_as_neighbour(bench: &Bench) -> Result<()> {
+    neighbours::serve(|| call_costs::make_calls(bench))
+}
+
+fn report<'a>(
+    bench: &Bench,
+    outcomes: impl ExactSizeIterator<Item = (&'a str, Result<Outcome>)>,
+    mut emit: impl FnMut(&str) -> Result<()>,
+) -> Result<usize> {
+    let (start, count, mut failures, mut skipped) = (Instant::now(), outcomes.len(), 0, 0);
     emit(&comment(&heading(bench).context("cannot describe the device")?))?;
-    for (name, check) in CHECKS {
-        let outcome = check(bench).and_then(|outcome| Ok(bench.device().synchronize().map(|()| outcome)?));
+    for (name, outcome) in outcomes {
+        let outcome = outcome.and_then(|outcome| Ok(bench.device().synchronize().map(|()| outcome)?));
         failures += usize::from(outcome.is_err());
+        skipped += usize::from(matches!(outcome, Ok(Outcome::Skipped(_))));
         emit(&match outcome {
             Ok(Outcome::Passed(seen)) => comment(&format!("ok       {name}: {seen}")),
             Ok(Outcome::Skipped(cause)) => comment(&format!("skipped  {name}: {cause}")),
@@ -63,7 +87,7 @@ pub fn run(bench: &Bench, mut emit: impl FnMut(&str) -> Result<()>) -> Result<us
         })?;
     }
     let seconds = start.elapsed().as_secs_f64();
-    emit(&comment(&format!("\n{failures} of {} checks failed, in {seconds:.0} s", CHECKS.len())))?;
+    emit(&comment(&format!("\n{failures} of {count} checks failed, in {seconds:.0} s; {skipped} skipped")))?;
     Ok(failures)
 }
 

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
-use super::Outcome;
 use super::bench::Bench;
 use super::churn::churn;
+use super::outcome::Outcome;
 use crate::allocators::config::Config;
 use crate::allocators::interface::{Allocator, PoolId, PoolScope};
 use crate::allocators::pass_through::PassThrough;

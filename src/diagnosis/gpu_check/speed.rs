@@ -3,11 +3,11 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use cudarc::driver::sys::{self, CUmemPool_attribute};
+use cudarc::driver::sys;
 use fastrand::Rng;
 
-use super::Outcome;
-use super::bench::{Bench, median, timed};
+use super::bench::{Bench, percentile, timed};
+use super::outcome::Outcome;
 use crate::allocators::interface::Allocator;
 use crate::device::driver;
 use crate::front_ends::buffer::Pooled;
@@ -32,14 +32,7 @@ fn time_rounds<B>(
         bench.streams[0].synchronize()?;
         outcome.map(|()| micros / BLOCKS as f64)
     };
-    Ok(median((0..bench.rounds(11, 201)).map(round).collect::<Result<_>>()?))
-}
-
-fn set_release_threshold(bench: &Bench, mut bytes: u64) -> Result<()> {
-    let (mut pool, attribute) =
-        (std::ptr::null_mut(), CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
-    driver!(cuDeviceGetDefaultMemPool(&mut pool, bench.context.cu_device()))?;
-    Ok(driver!(cuMemPoolSetAttribute(pool, attribute, (&raw mut bytes).cast()))?)
+    Ok(percentile(&(0..bench.rounds(11, 201)).map(round).collect::<Result<Vec<_>>>()?, 50))
 }
 
 pub fn measure(bench: &Bench) -> Result<Outcome> {
@@ -64,7 +57,7 @@ pub fn measure(bench: &Bench) -> Result<Outcome> {
         };
         let free = |address| Ok(driver!(cuMemFreeAsync(address, raw))?);
         rows.push(("cuMemAllocAsync, release threshold 0", time_rounds(bench, allocate, free)?));
-        set_release_threshold(bench, u64::MAX)?;
+        bench.set_release_threshold(u64::MAX)?;
         rows.push(("cuMemAllocAsync, release threshold raised", time_rounds(bench, allocate, free)?));
     }
     // SAFETY: the buffers are never read.

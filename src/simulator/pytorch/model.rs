@@ -14,7 +14,7 @@ use crate::allocators::interface::{
     Allocation, Allocator, BlockSnapshot, BlockState, PoolId, PoolMemory, PoolScope, SegmentSnapshot,
     Snapshot, Stats,
 };
-use crate::device::{SimDevice, Stream};
+use crate::device::{Device, SimDevice, Stream};
 
 /// PyTorch's allocator for one simulated device.
 pub struct PytorchModel {
@@ -30,7 +30,12 @@ pub(super) struct Shared {
 impl PytorchModel {
     /// Only the settings that PyTorch has take effect, and `expandable_segments` is off unless it is set.
     pub fn new(device: &SimDevice, config: Config, tie_break: TieBreak) -> Result<Self> {
-        let cache = Cache::new(Arc::new(device.clone()), config, tie_break)?;
+        Self::on(Arc::new(device.clone()), config, tie_break)
+    }
+
+    /// The same policy on any device, a real one included.
+    pub(crate) fn on(device: Arc<dyn Device>, config: Config, tie_break: TieBreak) -> Result<Self> {
+        let cache = Cache::new(device, config, tie_break)?;
         Ok(Self { state: Mutex::new(Shared { cache, scopes: Vec::new() }) })
     }
 }
