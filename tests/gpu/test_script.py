@@ -1,0 +1,74 @@
+"""The script's own judgement: what it calls passed, skipped and failed. It needs no driver."""
+
+import io
+import sys
+
+import comparison
+import parts
+import pytest
+from comparison import Result, judge
+from session import FAILED, OK, SKIPPED, Clock, Report
+
+
+def ran(*losses):
+    return Result("job", losses=list(losses), step_seconds=[1.0])
+
+
+BROKEN = Result("job", error="it died of signal 11")
+NOT_RUN = Result("job", error="no time was left", was_run=False)
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    ("default", "expandable", "ours", "status"),
+    [
+        (ran(2, 1), ran(2, 1), ran(2, 1), OK),
+        (ran(2, 1), BROKEN, ran(2, 1), OK),
+        # A slower allocator takes fewer steps in the time.
+        (ran(2, 1, 0.5), ran(2, 1), ran(2, 1), OK),
+        (ran(2, 1), ran(2, 1), ran(2, 1.01), FAILED),
+        (ran(2, 1), ran(2, 1), ran(2, NAN), FAILED),
+        (ran(2, 1), ran(2, 1), ran(), FAILED),
+        (ran(2, 1), ran(2, 1), BROKEN, FAILED),
+        (ran(), ran(), BROKEN, FAILED),
+        (ran(), ran(), ran(), SKIPPED),
+        (BROKEN, BROKEN, ran(2, 1), SKIPPED),
+        (BROKEN, BROKEN, BROKEN, SKIPPED),
+        (ran(2, 1), ran(2, 1), NOT_RUN, SKIPPED),
+    ],
+)
+def test_only_agreeing_losses_pass(default, expandable, ours, status):
+    assert judge(default, expandable, ours)[0] == status
+
+
+def test_a_hang_is_stopped_with_its_children_and_keeps_its_output():
+    heard = []
+    ending = Clock(0.3).run(["sh", "-c", "echo so far; sleep 60 & sleep 60"], {}, heard.append)
+    assert heard == ["so far"] and "limit" in ending
+
+
+@pytest.mark.parametrize(
+    ("script", "counts"),
+    [
+        ("echo '# ok       a: seen'; echo '# skipped  b: cause'", {OK: 1, SKIPPED: 1}),
+        ("echo '# FAILED   a: cause'; exit 1", {FAILED: 1}),
+        ("echo '# ok       a: seen'; kill -KILL $$", {OK: 1, FAILED: 1}),
+        ("echo 'standin: a broken rule' >&2", {FAILED: 1}),
+    ],
+)
+def test_the_end_of_gpu_check_is_counted(script, counts):
+    report = Report(io.StringIO())
+    parts.run_gpu_check(report, Clock(60), "gpu-check", ["sh", "-c", script, "sh"])
+    assert report.counts == counts
+
+
+def test_the_jobs_after_a_crash_still_run(tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text(
+        '#!/bin/sh\nshift 3\nfor job; do\n  [ "$job" = graph ] && kill -KILL $$\n'
+        '  echo "result: {\\"job\\": \\"$job\\", \\"step_seconds\\": [1]}"\ndone\n'
+    )
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    results = comparison.run_jobs(Report(io.StringIO()), Clock(60), comparison.DEFAULT, "unused", quick=False)
+    assert {job: result.error for job, result in results.items() if result.error} == {"graph": "it died of signal 9"}
