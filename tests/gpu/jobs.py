@@ -16,9 +16,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
-import models
 import torch
 import torch.multiprocessing
+
+import models
 from comparison import JOBS, RESULT_MARK, Result
 from models import Size, Steps
 

@@ -3,9 +3,10 @@
 import io
 import sys
 
+import pytest
+
 import comparison
 import parts
-import pytest
 from comparison import Result, judge
 from session import FAILED, OK, SKIPPED, Clock, Report
 
