@@ -52,7 +52,8 @@ pub fn convert(document: &Document) -> ReadResult<Trace> {
     let settings = top.and_then(|top| records.get(top.value(Key::AllocatorSettings)).ok());
     let settings =
         settings::in_force(document, settings.as_ref(), if is_from_cudapool { &[] } else { &devices });
-    for device in &mut devices {
+    // Our own recordings name their calls.
+    for device in devices.iter_mut().filter(|_| !is_from_cudapool) {
         releases::mark_empty_cache_calls(device, settings.contains("garbage_collection_threshold"));
     }
     Ok(Trace {
@@ -182,5 +183,11 @@ fn read_entry<'a>(entry: &Record<'a>, linker: &mut Linker, stacks: &mut StackRea
         ..Event::new(action)
     };
     let pool = linker.device.pool(entry.pool(Key::PoolId))?;
+    if entry.number(Key::FollowsEmptyCache) == Some(1) {
+        linker.add_event(
+            Event { stack: event.stack, time_us: event.time_us, ..Event::new(Action::EmptyCache) },
+            0,
+        )?;
+    }
     linker.add_event(event, pool)
 }

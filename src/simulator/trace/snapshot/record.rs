@@ -39,6 +39,7 @@ keys! {
     ExpandableSegments = "expandable_segments",
     ExternalAnnotations = "external_annotations",
     Filename = "filename",
+    FollowsEmptyCache = "follows_empty_cache",
     Frames = "frames",
     GarbageCollectionThreshold = "garbage_collection_threshold",
     History = "history",
