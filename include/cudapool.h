@@ -169,6 +169,18 @@ enum cudapool_status cudapool_pin(void *pointer, size_t size, int device);
 // Undoes one cudapool_pin of the same range.
 enum cudapool_status cudapool_unpin(void *pointer, size_t size, int device);
 
+// For ONNX Runtime's `gpu_external_alloc`. Allocates on the current device, for use on any stream at once.
+//
+// Returns NULL for size 0 and on failure, which is also printed: ONNX Runtime never asks for the cause.
+void *cudapool_onnxruntime_alloc(size_t size);
+
+// For `gpu_external_free`. Frees a block of cudapool_onnxruntime_alloc behind the work queued so far on every
+// stream of its device. Like cudaFree, it must not be called during a graph capture. NULL is ignored.
+void cudapool_onnxruntime_free(void *pointer);
+
+// For `gpu_external_empty_cache`. Waits for those frees, and then does what cudapool_empty_cache does.
+void cudapool_onnxruntime_empty_cache(void);
+
 // Creates a private pool, or adds a user to it. While it has a user, its memory is never moved, shared with
 // other pools or given back. A new pool with `exportable` takes its memory from cuMemAlloc, for legacy IPC.
 enum cudapool_status cudapool_pool_retain(int device, struct cudapool_pool_id id, bool exportable);

@@ -10,7 +10,12 @@ from typing import Any
 from hatchling.builders.config import BuilderConfig
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_SHIPPED = ("cudapool", "libcudapool.so")
+# Each built file, and its place in `_native`.
+_SHIPPED = {
+    "cudapool": "cudapool",
+    "libcudapool.so": "libcudapool.so",
+    "libcudapool_forwarding.so": "forwarding/libcuda.so",
+}
 
 
 class CargoHook(BuildHookInterface[BuilderConfig]):
@@ -20,11 +25,12 @@ class CargoHook(BuildHookInterface[BuilderConfig]):
         build_data["pure_python"] = False
         for file in self._build():
             if version == "editable":
-                link = Path(self.root, "python/cudapool/_native", file.name)
+                link = Path(self.root, "python/cudapool/_native", _SHIPPED[file.name])
+                link.parent.mkdir(exist_ok=True)
                 link.unlink(missing_ok=True)
                 link.symlink_to(file)
             else:
-                build_data["force_include"][str(file)] = f"cudapool/_native/{file.name}"
+                build_data["force_include"][str(file)] = f"cudapool/_native/{_SHIPPED[file.name]}"
 
     def _build(self) -> list[Path]:
         if not shutil.which("cargo"):

@@ -100,7 +100,9 @@ pub use allocators::owned::OwnedAllocation;
 pub use allocators::pass_through::PassThrough;
 pub use allocators::pool::Pool;
 pub use device::{DeviceError, SimCounters, SimDevice, Stream};
-pub use front_ends::buffer::{PoolBuffer, Pooled, PooledStream, release_dropped_streams};
+pub use front_ends::buffer::{
+    PoolBuffer, PoolCapture, PoolGraph, Pooled, PooledStream, release_dropped_streams,
+};
 pub use front_ends::global::{check_memory, configure, global, recorder};
 pub use tools::debug::{FaultKind, MemoryFault};
 pub use tools::record::{LeakGroup, LeakReport, Recorder, Scope, ScopeReport, TagGuard, tag};

@@ -2,4 +2,5 @@
 //!
 //! It is a library of its own so that merely linking `libcudapool.so` intercepts nothing.
 
-cudapool::interpose!();
+cudapool::interpose!(@at_load cudapool::internal::hooks::watch_library());
+cudapool::interpose!(@hooks);

@@ -4,6 +4,7 @@ mod compare;
 mod estimate;
 mod evidence;
 mod explain;
+mod forwarding;
 mod gpu_check;
 mod input;
 mod output;

@@ -43,6 +43,7 @@ pub fn run(arguments: &Arguments) -> Result<Exit> {
     let folders = std::iter::once(startup).chain(inherited.iter().flat_map(std::env::split_paths));
     let mut command = Command::new(program);
     command.args(rest).env("PYTHONPATH", std::env::join_paths(folders)?).env("CUDAPOOL_LIBRARY", library);
+    super::forwarding::put_first(&mut command, &own_file)?;
     Err(command.exec()).with_context(|| format!("cannot start {}", program.display()))
 }
 

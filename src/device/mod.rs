@@ -8,7 +8,7 @@ pub mod kernels;
 mod sim;
 mod stream;
 
-pub(crate) use cuda::{CudaDevice, driver, driver_symbol, raw_stream};
+pub(crate) use cuda::{CudaDevice, driver, raw_stream};
 pub use error::{DeviceError, DeviceResult};
 pub use host::HostAccess;
 pub use interface::{Device, EventHandle, MemoryInfo, PageHandle};

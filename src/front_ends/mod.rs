@@ -1,9 +1,12 @@
 //! The process-wide pools, and the ways into them. They translate, and hold no policy.
 
 pub mod buffer;
+mod contexts;
 pub mod diagnostics;
 pub mod ffi;
 pub mod global;
 pub mod interpose;
+mod room;
 mod service;
 mod setup;
+mod streamless;

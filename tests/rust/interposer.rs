@@ -9,10 +9,11 @@ use cudarc::driver::{CudaContext, CudaStream, result};
 use crate::{ENDLESS_LAG, announce, live_bytes, standin};
 
 const MIB: u64 = 1 << 20;
+const SMALL_DEVICE: (&str, &str) = ("STANDIN_MEMORY_BYTES", "1073741824");
 const INVALID_VALUE: u32 = CUresult::CUDA_ERROR_INVALID_VALUE as u32;
 
 // cudarc loads the driver at run time here, so `sys::` reaches the driver, and these reach the interposer.
-cudapool::interpose!();
+cudapool::interpose!(@hooks);
 unsafe extern "C" {
     safe fn cuMemAlloc_v2(address: &mut u64, bytes: u64) -> u32;
     safe fn cuMemAllocPitch_v2(
@@ -27,6 +28,15 @@ unsafe extern "C" {
     safe fn cuMemAllocAsync_ptsz(address: &mut u64, bytes: u64, stream: *mut c_void) -> u32;
     safe fn cuMemFreeAsync(address: u64, stream: *mut c_void) -> u32;
     safe fn cuMemFreeAsync_ptsz(address: u64, stream: *mut c_void) -> u32;
+    safe fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> u32;
+    safe fn cuMemAllocFromPoolAsync(
+        address: &mut u64,
+        bytes: u64,
+        pool: sys::CUmemoryPool,
+        stream: *mut c_void,
+    ) -> u32;
+    safe fn cuStreamBeginCapture_v2(stream: *mut c_void, mode: u32) -> u32;
+    safe fn cuStreamEndCapture(stream: *mut c_void, graph: &mut usize) -> u32;
     safe fn cuStreamDestroy_v2(stream: *mut c_void) -> u32;
     safe fn cuCtxEnablePeerAccess(peer: sys::CUcontext, flags: u32) -> u32;
 }
@@ -175,4 +185,60 @@ fn bad_settings_are_printed_once_and_fail_the_allocation() {
         assert_eq!([cuMemAlloc_v2(&mut 0, 8), cuMemAllocAsync(&mut 0, 8, null_mut())], [INVALID_VALUE; 2]);
     });
     assert!(printed.is_none_or(|printed| printed.matches("max_waste").count() == 1));
+}
+
+#[test]
+fn the_idle_cache_counts_as_free_memory() {
+    standin::run(&[SMALL_DEVICE], || {
+        let _context = CudaContext::new(0).unwrap();
+        let free_mib = || {
+            let (mut free, mut total) = (0, 0);
+            assert_eq!((cuMemGetInfo_v2(&mut free, &mut total), total), (0, 1024 * MIB));
+            free / MIB
+        };
+        assert_eq!(free_mib(), 1024);
+        let address = allocate_on(null_mut(), 600 * MIB);
+        assert_eq!(free_mib(), 424);
+        free_on(null_mut(), address);
+        assert!(standin::counters().held >= 600 * MIB);
+        assert_eq!(free_mib(), 1024);
+        allocate_on(null_mut(), 1000 * MIB);
+    });
+}
+
+#[test]
+fn a_capture_fits_after_a_warm_up() {
+    standin::run(&[SMALL_DEVICE], || {
+        let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+        free_on(raw(&stream), allocate_on(raw(&stream), 700 * MIB));
+        assert_eq!(cuStreamBeginCapture_v2(raw(&stream), 0), 0);
+        assert_eq!(cuMemAllocAsync(&mut 0, 700 * MIB, raw(&stream)), 0);
+        assert_eq!(cuStreamEndCapture(raw(&stream), &mut 0), 0);
+    });
+}
+
+#[test]
+fn a_capture_on_a_stream_that_never_allocated_is_not_spoilt() {
+    standin::run(&[ENDLESS_LAG], || {
+        let context = CudaContext::new(0).unwrap();
+        let [worker, captured] = [(); 2].map(|()| context.new_stream().unwrap());
+        free_on(raw(&worker), allocate_on(raw(&worker), 40 * MIB));
+        assert_eq!(cuStreamBeginCapture_v2(raw(&captured), 0), 0);
+        cudapool::global(0).unwrap().empty_cache().unwrap();
+        assert_eq!(cuStreamEndCapture(raw(&captured), &mut 0), 0);
+        cudapool::global(0).unwrap().empty_cache().unwrap();
+        assert_eq!(standin::counters().held, 0);
+    });
+}
+
+#[test]
+fn what_goes_to_the_driver_gets_the_cache_before_it_fails() {
+    standin::run(&[SMALL_DEVICE], || {
+        let context = CudaContext::new(0).unwrap();
+        // SAFETY: the device is the context's.
+        let drivers_pool = unsafe { result::device::get_default_mem_pool(context.cu_device()) }.unwrap();
+        free_on(null_mut(), allocate_on(null_mut(), 700 * MIB));
+        let codes = [(); 2].map(|()| cuMemAllocFromPoolAsync(&mut 0, 700 * MIB, drivers_pool, null_mut()));
+        assert_eq!(codes, [0, CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32]);
+    });
 }

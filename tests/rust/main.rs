@@ -6,9 +6,11 @@ mod standin;
 mod buffer;
 mod conventions;
 mod diagnostics;
+mod graphs;
 mod interposer;
 mod kernels;
 mod recorder;
+mod streamless;
 
 use std::path::Path;
 use std::process::Command;

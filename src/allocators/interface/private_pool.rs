@@ -14,6 +14,14 @@ impl PoolId {
     /// The general pool, which serves everything outside a scope.
     pub const GENERAL: Self = Self(0, 0);
 
+    /// Serves nothing. A scope of it tells the pool of a capture that the driver serves.
+    pub(crate) const DRIVER_CAPTURES: Self = Self(u64::MAX - 1, 0);
+
+    /// The pool of the `number`th graph that is captured with pooled buffers, from 1.
+    pub(crate) fn for_buffer_graph(number: u64) -> Self {
+        Self(u64::MAX - 1, number)
+    }
+
     /// The pool that is opened unasked when an allocation is found to be part of the capture with this id.
     pub fn for_capture(capture_id: u64) -> Self {
         Self(u64::MAX, capture_id)

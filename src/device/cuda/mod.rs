@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys::{self, CUresult};
 
 use library::{Library, check_process, unavailable};
-pub(crate) use library::{Symbol, check, driver, driver_symbol};
+pub(crate) use library::{Symbol, check, driver};
 use probe::PageKind;
 
 use crate::device::error::{DeviceError, DeviceResult};

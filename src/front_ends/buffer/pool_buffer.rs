@@ -5,23 +5,26 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUdeviceptr, CUstreamCaptureStatus};
+use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstreamCaptureStatus};
 use cudarc::driver::{
-    CudaSlice, CudaStream, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, LaunchArgs,
-    PushKernelArg, SyncOnDrop,
+    CudaSlice, CudaStream, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, DriverError,
+    LaunchArgs, PushKernelArg, SyncOnDrop,
 };
 
-use super::{Pooled, failed, streams};
+use super::errors::{check_primary, failed};
+use super::{capture, streams};
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::Allocation;
 use crate::allocators::pool::StreamKey;
 use crate::device::Stream;
-use crate::front_ends::global::global;
+use crate::front_ends::global::{self, global};
+use crate::front_ends::room::{begin_driver_capture, end_driver_capture};
+use crate::support::messages::warn_once;
 
 /// What [`Allocation::address`] promises.
 const ALIGNMENT_BYTES: usize = 256;
 
-/// Device memory for `[T]` that goes back to the pool when dropped. Make one with [`Pooled::pooled`].
+/// Device memory for `[T]` that goes back to the pool when dropped. Make one with [`pooled`](crate::Pooled::pooled).
 ///
 /// It works wherever cudarc takes device memory, and has [`CudaSlice`]'s methods. It never lends out a
 /// `&mut CudaSlice`, through which safe code could swap the slice out and have the driver free the pool's block:
@@ -33,7 +36,7 @@ const ALIGNMENT_BYTES: usize = 256;
 /// ```
 pub struct PoolBuffer<T> {
     slice: ManuallyDrop<CudaSlice<T>>,
-    /// `None` if the slice owns its memory: during a graph capture the driver allocates, for the graph.
+    /// `None` if the slice owns its memory: in a capture without a guard the driver allocates, for the graph.
     block: Option<Block>,
 }
 
@@ -47,16 +50,14 @@ impl<T: DeviceRepr> PoolBuffer<T> {
     /// No element may be read before it is written.
     pub(super) unsafe fn uninitialised(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
         const { assert!(align_of::<T>() <= ALIGNMENT_BYTES, "device memory is aligned to 256 bytes only") };
-        let invalid = |cause: &str| Error::InvalidArgument(cause.into());
-        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| invalid("the buffer's size overflows"))?;
-        if !stream.context().is_primary() {
-            return Err(invalid("cudapool serves only primary contexts, as made by CudaContext::new"));
-        }
+        let overflow = || Error::InvalidArgument("the buffer's size overflows".into());
+        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(overflow)?;
+        check_primary(stream)?;
         // This also brings out any error that cudarc has parked, which `upgrade_device_ptr` would unwrap.
         let capture = stream.capture_status().map_err(failed("cuStreamIsCapturing"))?;
-        if capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        if capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE && !capture::is_guarded(stream)? {
             // SAFETY: the caller's promise is passed on.
-            let slice = unsafe { stream.alloc(len) }.map_err(failed("cuMemAllocAsync"))?;
+            let slice = from_driver(stream, || unsafe { stream.alloc(len) })?;
             return Ok(Self { slice: ManuallyDrop::new(slice), block: None });
         }
         let (allocator, home) = (global(stream.context().ordinal())?, streams::keep(stream));
@@ -70,8 +71,45 @@ impl<T: DeviceRepr> PoolBuffer<T> {
 
     /// A pooled copy, on the same stream.
     pub fn try_clone(&self) -> Result<Self> {
-        self.stream().pooled().clone_dtod(self)
+        Self::copy_of(self.stream(), self)
     }
+
+    pub(super) fn copy_of(stream: &Arc<CudaStream>, source: &impl DevicePtr<T>) -> Result<Self> {
+        Self::filled(stream, source.len(), "cuMemcpyDtoDAsync", |buffer| stream.memcpy_dtod(source, buffer))
+    }
+
+    /// `fill` must write every element.
+    pub(super) fn filled(
+        stream: &Arc<CudaStream>,
+        len: usize,
+        call: &'static str,
+        fill: impl FnOnce(&mut Self) -> Result<(), DriverError>,
+    ) -> Result<Self> {
+        // SAFETY: `fill` writes every element before the buffer is returned.
+        let mut buffer = unsafe { Self::uninitialised(stream, len) }?;
+        if buffer.num_bytes() > 0 {
+            fill(&mut buffer).map_err(failed(call))?;
+        }
+        Ok(buffer)
+    }
+}
+
+/// Makes an allocation of the driver's, with as much of the cache given back as the capture allows if need be.
+fn from_driver<T>(stream: &CudaStream, allocate: impl Fn() -> Result<T, DriverError>) -> Result<T> {
+    const FULL: DriverError = DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    let mut outcome = allocate();
+    if let (Err(FULL), Some(allocator)) = (&outcome, global::existing(stream.context().ordinal())?) {
+        begin_driver_capture(allocator)?;
+        allocator.empty_cache().and(end_driver_capture(allocator))?;
+        outcome = allocate();
+        if let Err(FULL) = outcome {
+            warn_once!(
+                "a graph capture ran out of memory, and the cache cannot all be given back during one: begin it \
+                 with `stream.pooled().begin_capture`, which makes room first"
+            );
+        }
+    }
+    outcome.map_err(failed("cuMemAllocAsync"))
 }
 
 impl<T> PoolBuffer<T> {

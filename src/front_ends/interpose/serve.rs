@@ -2,21 +2,17 @@
 
 use cudarc::driver::sys::CUcontext;
 
-use super::contexts::{self, Primary};
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{Allocation, Allocator};
 use crate::device::{Device, Stream};
+use crate::front_ends::contexts::{self, Primary};
 use crate::front_ends::global::{self, global};
+use crate::front_ends::room;
 
 /// `cuMemAlloc`: any stream may use the memory at once, so all earlier work on it must have finished.
 pub fn allocate(bytes: u64) -> Result<Option<u64>> {
     let Some(primary) = contexts::current() else { return Ok(None) };
-    let (allocator, stream) = (global(primary.ordinal())?, primary.idle_stream()?);
-    let allocation = allocator.allocate(bytes, stream)?;
-    match primary.device.synchronize_stream(stream) {
-        Ok(()) => Ok(Some(allocation.address())),
-        Err(error) => allocator.free(allocation).and(Err(error.into())),
-    }
+    Ok(Some(primary.allocate_for_any_stream(bytes)?.address()))
 }
 
 /// `cuMemFree`: programs rely on its wait for the whole device.
@@ -38,6 +34,9 @@ pub fn allocate_on(bytes: u64, stream: Stream) -> Result<Option<u64>> {
 
 /// `cuMemFreeAsync`, on any stream of any device.
 pub fn free_on(address: u64, stream: Stream) -> Result<Option<()>> {
+    if !has_pools() {
+        return Ok(None);
+    }
     let primary = contexts::of_stream(stream);
     let is_capturing = primary.map_or(Ok(false), |primary| is_capturing(primary, stream))?;
     if let Some(primary) = primary.filter(|_| !is_capturing)
@@ -67,11 +66,7 @@ pub fn free_on(address: u64, stream: Stream) -> Result<Option<()>> {
 /// Before `cuStreamDestroy`.
 pub fn retire(stream: Stream) -> Result<()> {
     let is_destroyable = stream != Stream::LEGACY && stream != Stream::PER_THREAD;
-    if is_destroyable
-        && global::devices().next().is_some()
-        && let Some(primary) = contexts::of_stream(stream)
-        && let Some(allocator) = global::existing(primary.ordinal())?
-    {
+    if is_destroyable && let Some((_, allocator)) = existing_pool(stream)? {
         allocator.retire_stream(stream)?;
     }
     Ok(())
@@ -85,7 +80,34 @@ pub fn open_to_current_device(owner: CUcontext) -> Result<Option<()>> {
     global(owner.ordinal())?.enable_peer_access(user.ordinal()).map(Some)
 }
 
-fn is_capturing(primary: &Primary, stream: Stream) -> Result<bool> {
+/// What `cuMemGetInfo` adds to the driver's free bytes.
+pub fn idle_bytes() -> Result<u64> {
+    Ok(existing_pool(Stream::LEGACY)?.map_or(0, |(_, allocator)| room::idle_bytes(&allocator.stats())))
+}
+
+/// After the driver ran out of memory, for a call that may not name its device. `None` if nothing was idle.
+pub fn reclaim() -> Result<Option<()>> {
+    let mut reclaimed = None;
+    for device in global::devices() {
+        let allocator = global(device)?;
+        if room::idle_bytes(&allocator.stats()) > 0 {
+            reclaimed = Some(allocator.empty_cache()?);
+        }
+    }
+    Ok(reclaimed)
+}
+
+/// The pool of a stream's device. In a process that has allocated nothing, this makes no driver call.
+pub fn existing_pool(stream: Stream) -> Result<Option<(&'static Primary, &'static dyn Allocator)>> {
+    let Some(primary) = has_pools().then(|| contexts::of_stream(stream)).flatten() else { return Ok(None) };
+    Ok(global::existing(primary.ordinal())?.map(|allocator| (primary, allocator)))
+}
+
+fn has_pools() -> bool {
+    global::devices().next().is_some()
+}
+
+pub fn is_capturing(primary: &Primary, stream: Stream) -> Result<bool> {
     Ok(primary.device.capture_id(stream)?.is_some())
 }
 

@@ -6,6 +6,7 @@
 mod diagnostics;
 mod errors;
 mod memory;
+mod onnxruntime;
 mod pools;
 mod stats;
 pub(super) mod types;

@@ -1,12 +1,14 @@
-//! Which contexts the interposer serves: the primary ones, where the pools live.
+//! The primary contexts, where the pools live, for front ends whose callers name no device.
 
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUcontext;
 use once_cell::sync::OnceCell;
 
+use crate::allocators::error::{Error, Result};
+use crate::allocators::interface::Allocation;
 use crate::device::{CudaDevice, Device, DeviceResult, Stream, driver, raw_stream};
-use crate::front_ends::global::{self, DEVICES_MAX};
+use crate::front_ends::global::{self, DEVICES_MAX, global};
 
 static PRIMARY: [OnceCell<Primary>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
 
@@ -14,7 +16,7 @@ static PRIMARY: [OnceCell<Primary>; DEVICES_MAX] = [const { OnceCell::new() }; D
 pub struct Primary {
     pub device: CudaDevice,
     handle: usize,
-    /// The program queues nothing here. Memory from `cuMemAlloc` belongs to it.
+    /// The program queues nothing here. Memory that was asked for without a stream belongs to it.
     idle_stream: OnceCell<Stream>,
 }
 
@@ -23,8 +25,15 @@ impl Primary {
         self.device.ordinal()
     }
 
-    pub fn idle_stream(&self) -> DeviceResult<Stream> {
-        self.idle_stream.get_or_try_init(|| self.device.create_stream()).copied()
+    /// Memory that any stream may use at once, since all earlier work on it has finished.
+    pub fn allocate_for_any_stream(&self, bytes: u64) -> Result<Allocation> {
+        let allocator = global(self.ordinal())?;
+        let stream = *self.idle_stream.get_or_try_init(|| self.device.create_stream())?;
+        let allocation = allocator.allocate(bytes, stream)?;
+        match self.device.synchronize_stream(stream) {
+            Ok(()) => Ok(allocation),
+            Err(error) => allocator.free(allocation).and(Err(error.into())),
+        }
     }
 }
 
@@ -42,6 +51,18 @@ pub fn of_stream(stream: Stream) -> Option<&'static Primary> {
 
 pub fn current() -> Option<&'static Primary> {
     of_stream(Stream::LEGACY)
+}
+
+/// The device that a runtime call would use: that of the thread's context, or with none the first.
+pub fn current_or_first() -> Result<&'static Primary> {
+    global::check_in_service()?;
+    CudaDevice::count()?;
+    let mut context = null_mut();
+    driver!(cuCtxGetCurrent(&mut context))?;
+    if context.is_null() {
+        return Ok(of_device(0)?);
+    }
+    of_context(context).ok_or(Error::Unsupported("contexts that are not primary"))
 }
 
 pub fn of_context(context: CUcontext) -> Option<&'static Primary> {
