@@ -1,12 +1,81 @@
-//! A program outside the checkout that depends on cudapool.
+//! A program outside the checkout that depends on cudapool, with the features `simulator` and `serde`.
 
-use cudapool::Pooled;
-use cudarc::driver::{CudaContext, DriverError};
+use std::error::Error;
+use std::fmt::Debug;
+use std::sync::Arc;
 
-fn main() -> Result<(), DriverError> {
-    let stream = CudaContext::new(0)?.default_stream();
+use cudapool::simulator::{self, Contender, Simulation, Workload};
+use cudapool::{Allocator, Config, OwnedAllocation, Pool, Pooled, Recorder, SimDevice, Stream};
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+
+unsafe extern "C" {
+    safe fn cudapool_onnxruntime_alloc(bytes: usize) -> usize;
+    fn cudapool_onnxruntime_free(address: usize);
+    safe fn cudapool_onnxruntime_empty_cache();
+}
+
+macro_rules! implement {
+    ($bound:path: $($type:ty),*) => {{
+        fn check<T: $bound>() {}
+        $(check::<$type>();)*
+    }};
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    use cudapool::*;
+    implement!(Debug: PassThrough, Recorder, Scope, PoolScope, PoolMemory, OwnedAllocation, PoolCapture, PoolGraph);
+    implement!(Debug: Workload, simulator::WorkloadBuilder, Contender, Simulation, simulator::Driver, simulator::Event);
+    implement!(serde::Serialize: Config, Stats, Snapshot, ScopeReport, MemoryEvent, MemoryFault, simulator::Score);
+    buffers_and_a_graph()?;
+    onnx_runtime()?;
+    a_recording_replayed()
+}
+
+fn buffers_and_a_graph() -> Result<(), Box<dyn Error>> {
+    cudapool::configure(Config::builder().memory_limit_mb(256).build()?)?;
+    let context = CudaContext::new(0)?;
+    // SAFETY: there is one stream.
+    unsafe { context.disable_event_tracking() };
+    let stream = context.new_stream()?;
     let values = stream.pooled().clone_htod(&[1u32, 2, 3])?;
-    assert_eq!(stream.clone_dtoh(&values)?, [1, 2, 3]);
-    assert_eq!(cudapool::global(0)?.stats().requested_bytes.all.current, 12);
+    let stats = cudapool::global(0)?.stats();
+    assert_eq!((stats.requested_bytes.all.current, stats.limit_bytes), (12, 256 << 20));
+
+    // SAFETY: it is never read.
+    let step = || unsafe { stream.pooled().alloc::<u8>(150 << 20) }.and_then(|_scratch| values.try_clone());
+    step()?;
+    let capture = stream.pooled().begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+    let output = step()?;
+    let graph = capture.end(CUgraphInstantiate_flags(0))?;
+    graph.launch()?;
+    assert_eq!(stream.clone_dtoh(&output)?, [1, 2, 3]);
+    Ok(())
+}
+
+fn onnx_runtime() -> Result<(), Box<dyn Error>> {
+    let address = cudapool_onnxruntime_alloc(1000);
+    assert_eq!(cudapool::global(0)?.stats().requested_bytes.all.current, 1000);
+    // SAFETY: it is not used again.
+    unsafe { cudapool_onnxruntime_free(address) };
+    cudapool_onnxruntime_empty_cache();
+    assert_eq!(cudapool::global(0)?.stats().reserved_bytes.all.current, 0);
+    Ok(())
+}
+
+fn a_recording_replayed() -> Result<(), Box<dyn Error>> {
+    let device = SimDevice::new(8 << 30);
+    let pool = Arc::new(Pool::simulated(&device, Config::default())?);
+    let recorder = Recorder::new(&pool);
+    recorder.start(1000)?;
+    for mebibytes in [100, 300, 200] {
+        drop(OwnedAllocation::new(pool.clone(), mebibytes << 20, Stream::LEGACY)?);
+        pool.empty_cache()?;
+    }
+    recorder.write_snapshot("own.pickle")?;
+    let score =
+        Simulation::new(&Workload::open("own.pickle")?).score(&Contender::cudapool(Config::default()))?;
+    let run = device.counters();
+    assert_eq!((score.peak_reserved_bytes, score.driver_calls), (run.peak_held_bytes, run.memory_calls));
     Ok(())
 }

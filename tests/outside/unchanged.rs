@@ -1,4 +1,4 @@
-//! A cudarc program that knows nothing of cudapool, built with candle's features. Like candle, it uses the
+//! A cudarc program that knows nothing of cudapool, built with candle's features or with Burn's. Like candle, it uses the
 //! per-thread stream and plain `CudaSlice`s. It leaks 1,234 bytes, for a leak report to show who served them.
 
 use cudarc::driver::{CudaContext, DriverError, result};
