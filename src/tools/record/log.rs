@@ -8,7 +8,17 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::origin::{Context, Origin};
-use crate::allocators::interface::{MemoryAction, MemoryEvent, Observer};
+use crate::allocators::interface::{MemoryAction, MemoryEvent, Observer, Snapshot};
+
+/// An allocator's layout and the history that led to it.
+pub struct Recording {
+    /// The final state.
+    pub snapshot: Snapshot,
+    /// Oldest first.
+    pub history: Vec<Entry>,
+    /// By address, for the blocks that were allocated under watch and are still active.
+    pub origins: FxHashMap<u64, Origin>,
+}
 
 /// One event of a history.
 #[derive(Clone)]

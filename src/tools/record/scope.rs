@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use super::leaks::LeakReport;
 use super::log::Level;
-use super::{LeakReport, Recorder};
+use super::recorder::Recorder;
 use crate::allocators::error::Result;
 use crate::allocators::interface::Allocator;
 use crate::support::units::Bytes;
@@ -40,8 +41,15 @@ pub struct ScopeReport {
     pub left_alive: LeakReport,
 }
 
+impl Recorder<'_> {
+    /// Opens a named scope. Scopes may nest and overlap, and they count the allocations of every thread.
+    pub fn scope(&self, name: &str) -> Result<Scope<'_>> {
+        Scope::open(self, name)
+    }
+}
+
 impl<'a> Scope<'a> {
-    pub(super) fn open(recorder: &'a Recorder<'a>, name: &str) -> Result<Self> {
+    fn open(recorder: &'a Recorder<'a>, name: &str) -> Result<Self> {
         let id = recorder.attach(|log| {
             log.scopes_opened += 1;
             log.scope_peaks.insert(log.scopes_opened, log.level);

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::process;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::log::{Entry, Recording};
 use super::pickle::{self, Value};
-use super::{Entry, Recording};
 use crate::allocators::interface::{BlockSnapshot, BlockState, MemoryAction, PoolId, SegmentSnapshot};
 
 /// Writes the recordings of several devices as one snapshot. The file appears whole or not at all.
