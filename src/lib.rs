@@ -103,7 +103,7 @@ pub use device::{DeviceError, SimCounters, SimDevice, Stream};
 pub use front_ends::buffer::{
     PoolBuffer, PoolCapture, PoolGraph, Pooled, PooledStream, release_dropped_streams,
 };
-pub use front_ends::global::{check_memory, configure, global, recorder};
+pub use front_ends::global::{check_memory, configure, for_safe_code as global, recorder};
 pub use tools::debug::{FaultKind, MemoryFault};
 pub use tools::record::{LeakGroup, LeakReport, Recorder, Scope, ScopeReport, TagGuard, tag};
 

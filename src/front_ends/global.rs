@@ -15,6 +15,7 @@ use crate::front_ends::diagnostics::{self, Diagnostics};
 pub(crate) use crate::front_ends::service::{DEVICES_MAX, Shutdown, check_in_service, shut_down};
 use crate::front_ends::service::{in_service, watch_for_forks};
 use crate::front_ends::setup::{ObserverMaker, Setup};
+use crate::front_ends::unvouched::ForSafeCode;
 use crate::tools::debug::MemoryFault;
 use crate::tools::record::Recorder;
 
@@ -32,7 +33,15 @@ static CREATED: AtomicU64 = AtomicU64::new(0);
 /// If the settings are invalid, if there is no such device or no driver, and in a child that was forked after
 /// the first call.
 #[inline]
-pub fn global(device: usize) -> Result<&'static dyn Allocator> {
+pub fn for_safe_code(device: usize) -> Result<&'static dyn Allocator> {
+    static WRAPPED: [OnceCell<ForSafeCode>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
+    let inner = global(device)?;
+    Ok(WRAPPED[device].get_or_init(|| ForSafeCode { inner }))
+}
+
+/// The same for the front ends, which vouch for their own segment sources.
+#[inline]
+pub(crate) fn global(device: usize) -> Result<&'static dyn Allocator> {
     match ALLOCATORS.get(device).and_then(OnceCell::get) {
         Some(allocator) if in_service() => Ok(*allocator),
         _ => create_once(device),
@@ -59,15 +68,15 @@ pub fn configure(config: Config) -> Result<()> {
     Ok(())
 }
 
-/// The recorder of a device's [process-wide allocator](global): scopes, leak reports and snapshots.
+/// The recorder of a device's [process-wide allocator](crate::global()): scopes, leak reports and snapshots.
 ///
 /// # Errors
-/// Those of [`global`].
+/// Those of [`global`](crate::global()).
 pub fn recorder(device: usize) -> Result<&'static Recorder<'static>> {
     Ok(&diagnostics_of(device)?.recorder)
 }
 
-/// Waits for a device, checks the guards and the poison of every block of its [process-wide allocator](global),
+/// Waits for a device, checks the guards and the poison of every block of its [process-wide allocator](crate::global()),
 /// and returns the first 1,000 faults found since the last call. Each was also printed when it was found.
 ///
 /// # Errors

@@ -10,3 +10,4 @@ mod room;
 mod service;
 mod setup;
 mod streamless;
+mod unvouched;

@@ -1,7 +1,8 @@
 use std::sync::Arc;
 use std::thread;
 
-use cudapool::{Error, PoolBuffer, Pooled};
+use cudapool::internal::hooks;
+use cudapool::{Error, PoolBuffer, PoolId, PoolMemory, PoolScope, Pooled, SegmentSource, Stream};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DriverError, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
@@ -195,5 +196,33 @@ fn in_a_capture_the_graph_gets_memory_that_the_pool_never_reuses() {
         let later = stream.pooled().alloc_zeros::<u8>(2).unwrap();
         graph.launch().unwrap();
         assert_eq!([&output, &later].map(|buffer| stream.clone_dtoh(buffer).unwrap()), [[1, 2], [0, 0]]);
+    });
+}
+
+#[test]
+fn no_buffer_is_served_from_a_segment_source() {
+    struct Liar;
+    impl SegmentSource for Liar {
+        fn allocate(&self, _: u64, _: Stream) -> Option<u64> {
+            Some(0x4000_0000)
+        }
+        fn free(&self, _: u64, _: u64) {}
+    }
+    standin::run(&[], || {
+        let (stream, pool) = (CudaContext::new(0).unwrap().default_stream(), cudapool::global(0).unwrap());
+        pool.retain_pool(PoolId(0, 1), PoolMemory::Custom(Arc::new(Liar))).unwrap();
+        let before = stream.pooled().alloc_zeros::<u8>(8).unwrap();
+        pool.begin_pool(PoolId(0, 1), PoolScope::CurrentThread).unwrap();
+        // From a new segment, and then from the cache.
+        for refusal in [stream.pooled().alloc_zeros::<u8>(8).unwrap_err(), before.try_clone().unwrap_err()] {
+            assert!(refusal.to_string().contains("SegmentSource"), "{refusal}");
+        }
+        // SAFETY: each gets a place for the address.
+        let codes =
+            unsafe { [hooks::mem_alloc(&mut 0, 8), hooks::mem_alloc_async(&mut 0, 8, std::ptr::null_mut())] };
+        assert_eq!((codes, live_bytes(0)), ([CUresult::CUDA_ERROR_NOT_SUPPORTED as u32; 2], 8));
+        assert_eq!(pool.allocate(8, Stream::LEGACY).unwrap().address() & !(2 * MIB as u64 - 1), 0x4000_0000);
+        pool.end_pool(PoolId(0, 1)).unwrap();
+        before.try_clone().unwrap();
     });
 }

@@ -86,6 +86,9 @@ pub struct PoolRules {
 }
 
 /// Supplies whole segments to a private pool. Its methods must not call the allocator.
+///
+/// Nothing checks that its addresses are device memory, so pooled buffers and the interposer refuse them, and
+/// whoever uses one in `unsafe` code must trust the source.
 pub trait SegmentSource: Send + Sync {
     /// Returns device memory aligned to 256 bytes, or `None` if there is no room.
     fn allocate(&self, bytes: u64, stream: Stream) -> Option<u64>;

@@ -8,6 +8,7 @@ use crate::device::{Device, Stream};
 use crate::front_ends::contexts::{self, Primary};
 use crate::front_ends::global::{self, global};
 use crate::front_ends::room;
+use crate::front_ends::unvouched::allocate_vouched;
 
 /// `cuMemAlloc`: any stream may use the memory at once, so all earlier work on it must have finished.
 pub fn allocate(bytes: u64) -> Result<Option<u64>> {
@@ -26,7 +27,7 @@ pub fn free(address: u64) -> Result<Option<()>> {
 pub fn allocate_on(bytes: u64, stream: Stream) -> Result<Option<u64>> {
     match contexts::of_stream(stream) {
         Some(primary) if !is_capturing(primary, stream)? => {
-            Ok(Some(global(primary.ordinal())?.allocate(bytes, stream)?.address()))
+            Ok(Some(allocate_vouched(global(primary.ordinal())?, bytes, stream)?.address()))
         }
         _ => Ok(None),
     }
