@@ -28,13 +28,6 @@ typedef enum cudapool_status {
 // What `CUstream` and `cudaStream_t` point to.
 typedef struct CUstream_st CUstream_st;
 
-// Names a private pool of one device. Choose any value but {0, 0} whose `high` is not UINT64_MAX. PyTorch's
-// pools have one half 0.
-typedef struct cudapool_pool_id {
-    uint64_t high;
-    uint64_t low;
-} cudapool_pool_id;
-
 // A quantity that rises and falls.
 typedef struct cudapool_gauge {
     uint64_t current;
@@ -95,7 +88,20 @@ typedef struct cudapool_stats {
     double fragmentation;
     // The same for the two peaks.
     double peak_fragmentation;
+    // The requested sizes of the live blocks that spilled to the host. No other figure counts them.
+    uint64_t spilled_bytes;
+    // Its highest value since cudapool_reset_peaks.
+    uint64_t peak_spilled_bytes;
+    // The memory that sleeping regions have given back. The other figures still count it.
+    uint64_t sleeping_bytes;
 } cudapool_stats;
+
+// Names a private pool of one device. Choose any value but {0, 0} whose `high` is not UINT64_MAX. PyTorch's
+// pools have one half 0.
+typedef struct cudapool_pool_id {
+    uint64_t high;
+    uint64_t low;
+} cudapool_pool_id;
 
 #ifdef __cplusplus
 extern "C" {
@@ -117,6 +123,27 @@ enum cudapool_status cudapool_last_status(void);
 
 // The message of this thread's last failed call, or "". It is valid until the thread's next failure.
 const char *cudapool_last_error(void);
+
+// Allocates uninitialised pinned host memory, aligned to 256 bytes, for copies to and from any device. The first call
+// chooses the `device` whose context does all the pinning.
+//
+// Returns NULL for size 0 and on failure; see cudapool_last_error. It may give idle memory back, which waits for the
+// device, so do not call it during a graph capture.
+void *cudapool_host_malloc(size_t size,
+                           int device);
+
+// Notes that a pinned block is used on `stream`, a stream of `device` that exists until the block's free. The block
+// is reused only when the work queued there by then has finished; if the stream is capturing, never.
+enum cudapool_status cudapool_host_record_stream(void *pointer, int device, struct CUstream_st *stream);
+
+// Frees a pinned block without waiting. NULL is ignored.
+enum cudapool_status cudapool_host_free(void *pointer);
+
+// Gives all idle pinned memory back, waiting for copies if need be.
+enum cudapool_status cudapool_host_empty_cache(void);
+
+// cudapool_get_stats for pinned memory. A freed block counts as allocated until its copies have finished.
+enum cudapool_status cudapool_host_get_stats(struct cudapool_stats *stats, size_t size);
 
 // Allocates uninitialised memory on `device`, aligned to 256 bytes, for use on `stream`.
 //
@@ -200,6 +227,27 @@ enum cudapool_status cudapool_pool_end(int device, struct cudapool_pool_id id);
 // Removes a user, for instance when a graph is destroyed. With none left, idle memory can go back to the driver.
 enum cudapool_status cudapool_pool_release(int device, struct cudapool_pool_id id);
 
+// Until cudapool_region_end, puts the blocks that this thread allocates, on any device, in the region `name`. So are
+// the private pools that it creates with cudapool_pool_begin_capture. With `backup`, now or at any other begin, the
+// region's contents survive a sleep. Regions nest, and one that is asleep cannot be entered.
+enum cudapool_status cudapool_region_begin(const char *name,
+                                           bool backup);
+
+// Ends this thread's newest cudapool_region_begin.
+enum cudapool_status cudapool_region_end(void);
+
+// Waits for the devices' work, then gives back the physical memory of `count` regions; with `count` 0, of all. Their
+// blocks keep their addresses and may be freed, but no work may use them until cudapool_wake.
+//
+// None sleeps if a name is unknown, a thread is inside one, part of one is pinned with cudapool_pin, or the host has
+// no room for a backup. Do not call it during a graph capture.
+enum cudapool_status cudapool_sleep(const char *const *names,
+                                    size_t count);
+
+// Puts memory behind `count` regions again; with `count` 0, behind all. After CUDAPOOL_OUT_OF_MEMORY they are all
+// still asleep, with their backups, and a later call may succeed.
+enum cudapool_status cudapool_wake(const char *const *names, size_t count);
+
 // Fills `stats`; all figures are 0 for a device that was never used. Pass `sizeof *stats` as `size`, which keeps
 // the program working with older and newer libraries.
 enum cudapool_status cudapool_get_stats(int device, struct cudapool_stats *stats, size_t size);
@@ -232,6 +280,8 @@ static inline struct CUstream_st *cudapool_explicit_stream_(struct CUstream_st *
 #define cudapool_malloc(size, device, stream) cudapool_malloc(size, device, CUDAPOOL_STREAM_(stream))
 #define cudapool_free(pointer, size, device, stream) cudapool_free(pointer, size, device, CUDAPOOL_STREAM_(stream))
 #define cudapool_record_stream(pointer, stream) cudapool_record_stream(pointer, CUDAPOOL_STREAM_(stream))
+#define cudapool_host_record_stream(pointer, device, stream) \
+    cudapool_host_record_stream(pointer, device, CUDAPOOL_STREAM_(stream))
 #define cudapool_stream_retire(stream) cudapool_stream_retire(CUDAPOOL_STREAM_(stream))
 #define cudapool_stream_check(device, stream) cudapool_stream_check(device, CUDAPOOL_STREAM_(stream))
 #define cudapool_pool_begin_capture(device, id, stream) \

@@ -104,8 +104,13 @@ pub use front_ends::buffer::{
     PoolBuffer, PoolCapture, PoolGraph, Pooled, PooledStream, release_dropped_streams,
 };
 pub use front_ends::global::{check_memory, configure, for_safe_code as global, recorder};
+pub use front_ends::host::empty_pinned_cache;
+pub use front_ends::pinned_buffer::PinnedBuffer;
+pub use front_ends::regions::{region, sleep, sleeping_bytes, wake};
 pub use tools::debug::{FaultKind, MemoryFault};
 pub use tools::record::{LeakGroup, LeakReport, Recorder, Scope, ScopeReport, TagGuard, tag};
+pub use tools::regions::RegionGuard;
+pub use tools::spill::Spill;
 
 /// What the project's own command, tests, benchmarks and fuzz targets need. It may change in any release.
 #[doc(hidden)]
@@ -114,17 +119,19 @@ pub mod internal {
     pub use crate::allocators::interface::{MappedPage, PoolRules};
     pub use crate::device::kernels::{HostMemory, Kernel, Kernels, run_on_host};
     pub use crate::device::{
-        Call, CallCosts, Device, DeviceResult, EventHandle, MemoryInfo, PageHandle, QueuedWork, Resources,
-        SimOptions, Span,
+        Call, CallCosts, Device, DeviceResult, EventHandle, HostAccess, MemoryInfo, PageHandle, QueuedWork,
+        Resources, SimOptions, Span,
     };
     #[cfg(feature = "cli")]
     pub use crate::diagnosis::training::Network;
     pub use crate::front_ends::interpose::hooks;
     pub use crate::support::units::{Bytes, GIB, KIB, MIB, parse_bytes};
     pub use crate::tools::debug::DebugAllocator;
+    pub use crate::tools::host::HostPool;
     pub use crate::tools::record::{
         Context, Entry, Origin, Recording, current_tag, replace_tag, write_recordings,
     };
+    pub use crate::tools::regions::Regions;
     #[cfg(feature = "cli")]
     pub use crate::{cli::run as run_command, diagnosis::*};
 

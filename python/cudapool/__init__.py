@@ -5,5 +5,6 @@ framework.
 """
 
 from cudapool._memory import ScopeReport, empty_cache, metrics, scope
+from cudapool._regions import region, sleep, wake
 
-__all__ = ["ScopeReport", "empty_cache", "metrics", "scope"]
+__all__ = ["ScopeReport", "empty_cache", "metrics", "region", "scope", "sleep", "wake"]

@@ -41,6 +41,9 @@ class Stats(ctypes.Structure):
         ("page_moves", c_uint64),
         ("fragmentation", c_double),
         ("peak_fragmentation", c_double),
+        ("spilled_bytes", c_uint64),
+        ("peak_spilled_bytes", c_uint64),
+        ("sleeping_bytes", c_uint64),
     ]
 
 
@@ -62,6 +65,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cudapool_last_error": (c_char_p,),
     "cudapool_get_stats": (c_int, c_int, POINTER(Stats), c_size_t),
     "cudapool_stream_check": (c_int, c_int, c_void_p),
+    "cudapool_region_begin": (c_int, c_char_p, ctypes.c_bool),
+    "cudapool_region_end": (c_int,),
+    "cudapool_sleep": (c_int, POINTER(c_char_p), c_size_t),
+    "cudapool_wake": (c_int, POINTER(c_char_p), c_size_t),
     "cudapool_internal_malloc": (c_void_p, c_size_t, c_int, c_void_p),
     "cudapool_internal_free": (None, c_void_p),
     "cudapool_internal_empty_cache": (c_int,),

@@ -43,6 +43,9 @@ def metrics(device: int | None = None, *, prefix: str = "") -> dict[str, float]:
         "host_waits": stats.host_waits,
         "retries": stats.retries,
         "out_of_memory_errors": stats.out_of_memory_errors,
+        "spilled_bytes": stats.spilled_bytes,
+        "peak_spilled_bytes": stats.peak_spilled_bytes,
+        "sleeping_bytes": stats.sleeping_bytes,
     }
     return {prefix + name: value for name, value in figures.items()}
 

@@ -16,6 +16,9 @@ pub enum Error {
     /// The request does not fit, even with the whole cache given back.
     #[error(transparent)]
     OutOfMemory(Box<OutOfMemory>),
+    /// The host has no room to pin this many bytes.
+    #[error("the host is out of memory: {} could not be pinned", Bytes(*.0))]
+    HostOutOfMemory(u64),
     /// The address is not the start of a live allocation.
     #[error(
         "{0:#x} is not a live allocation of this allocator: it was freed already, or came from elsewhere"

@@ -18,12 +18,17 @@ use crate::front_ends::setup::{ObserverMaker, Setup};
 use crate::front_ends::unvouched::ForSafeCode;
 use crate::tools::debug::MemoryFault;
 use crate::tools::record::Recorder;
+use crate::tools::spill::Spill;
 
 static ALLOCATORS: [OnceCell<&dyn Allocator>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
 /// Held while an allocator is created, so that none misses a change.
 static SETUP: Mutex<Setup> = Mutex::new(Setup::new());
 /// Bit `i` is set before the allocator of device `i` hands out its first block.
 static CREATED: AtomicU64 = AtomicU64::new(0);
+/// Runs on each thread that had to wait for a device's allocator, before its first block. Regions set it.
+pub(super) static AFTER_CREATION: OnceCell<Follower> = OnceCell::new();
+
+type Follower = fn(usize, &'static dyn Allocator) -> Result<()>;
 
 /// The process-wide allocator of a device, shared with the C interface and with PyTorch.
 ///
@@ -44,7 +49,7 @@ pub fn for_safe_code(device: usize) -> Result<&'static dyn Allocator> {
 pub(crate) fn global(device: usize) -> Result<&'static dyn Allocator> {
     match ALLOCATORS.get(device).and_then(OnceCell::get) {
         Some(allocator) if in_service() => Ok(*allocator),
-        _ => create_once(device),
+        _ => first_use(device),
     }
 }
 
@@ -93,6 +98,11 @@ fn diagnostics_of(device: usize) -> Result<&'static Diagnostics> {
 }
 
 #[cold]
+fn first_use(device: usize) -> Result<&'static dyn Allocator> {
+    let allocator = create_once(device)?;
+    AFTER_CREATION.get().map_or(Ok(()), |follow| follow(device, allocator)).map(|()| allocator)
+}
+
 fn create_once(device: usize) -> Result<&'static dyn Allocator> {
     check_in_service()?;
     let slot = ALLOCATORS.get(device).ok_or_else(|| {
@@ -111,11 +121,15 @@ fn create_once(device: usize) -> Result<&'static dyn Allocator> {
 }
 
 fn create(device: usize, config: Config) -> Result<Box<dyn Allocator>> {
-    Ok(if config.no_caching() {
-        Box::new(PassThrough::cuda(device, config)?)
+    if config.no_caching() {
+        with_spill(PassThrough::cuda(device, config.clone())?, device, &config)
     } else {
-        Box::new(Pool::cuda(device, config)?)
-    })
+        with_spill(Pool::cuda(device, config.clone())?, device, &config)
+    }
+}
+
+fn with_spill(plain: impl Allocator + 'static, device: usize, config: &Config) -> Result<Box<dyn Allocator>> {
+    Ok(if config.spills() { Box::new(Spill::cuda(plain, device, config)?) } else { Box::new(plain) })
 }
 
 /// The settings of all devices, as they stand now.

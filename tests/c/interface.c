@@ -334,12 +334,15 @@ static void exits(void) {
   for (int i = 0; i < 2; i++) last_blocks[i] = cudapool_malloc(8 * MIB, 0, NULL);
 }
 
+#include "host_memory.h"
+
 int main(int count, char **arguments) {
 #define CASE(name) {#name, name}
   const struct { const char *name; void (*run)(void); } cases[] = {
       CASE(blocks), CASE(cache), CASE(no_cache), CASE(other_struct_sizes), CASE(out_of_memory), CASE(mistakes),
       CASE(bad_settings), CASE(streams), CASE(null_stream_on_two_threads), CASE(two_devices), CASE(private_pools),
-      CASE(pinning), CASE(diagnostics), CASE(callback), CASE(forks), CASE(exits)};
+      CASE(pinning), CASE(diagnostics), CASE(callback), CASE(forks), CASE(exits), CASE(regions), CASE(spill),
+      CASE(pinned_memory)};
   alarm(60);
   OK(cuInit(0));
   select_device(0);

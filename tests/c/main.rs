@@ -117,3 +117,10 @@ fn null_means_the_per_thread_stream_to_a_caller_compiled_for_it() {
     let exit_code = |program| output(program, "null_stream_on_two_threads", &[]).status.code();
     assert_eq!((exit_code(&PER_THREAD), exit_code(&SHARED)), (Some(0), Some(3)));
 }
+
+#[test]
+fn regions_spill_and_pinned_memory_work() {
+    pass_quietly("regions", &[("STANDIN_COPY_LIMIT", "30000000")]);
+    pass_quietly("pinned_memory", &[]);
+    assert_eq!(pass("spill", &[("CUDAPOOL_ALLOC_CONF", "spill_mb:512")]).len(), 1);
+}

@@ -9,7 +9,10 @@ mod diagnostics;
 mod graphs;
 mod interposer;
 mod kernels;
+mod pinned;
 mod recorder;
+mod regions;
+mod spill;
 mod streamless;
 
 use std::path::Path;

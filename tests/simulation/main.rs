@@ -3,6 +3,7 @@
 mod faults;
 #[cfg(feature = "cli")]
 mod fuzz_inputs;
+mod host_memory;
 mod program;
 mod regressions;
 mod seeds;

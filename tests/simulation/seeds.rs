@@ -22,7 +22,7 @@ fn fails(program: &Program) -> bool {
 }
 
 /// `SIMULATION_SEEDS` is one seed, or a range such as `0..1000`.
-fn chosen_seeds() -> Range<u64> {
+pub fn chosen_seeds() -> Range<u64> {
     let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return QUICK_SEEDS };
     let number = |text: &str| text.parse::<u64>().expect("SIMULATION_SEEDS is N or FROM..TO");
     text.split_once("..")
@@ -84,5 +84,5 @@ fn every_option_is_tried() {
     let keys = table.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
     let untried: Vec<_> = keys.filter(|key| OPTIONS.iter().all(|(tried, _)| tried != key)).collect();
     // These concern the process-wide allocators, and change nothing in a pool.
-    assert_eq!(untried, ["record", "record_max_entries", "report_leaks", "debug"]);
+    assert_eq!(untried, ["spill_mb", "host_pool", "record", "record_max_entries", "report_leaks", "debug"]);
 }

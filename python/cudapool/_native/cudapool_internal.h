@@ -51,6 +51,14 @@ typedef struct cudapool_internal_visitor {
     void (*event)(void *target, const struct cudapool_internal_event *event);
 } cudapool_internal_visitor;
 
+// The time that one kind of driver call took.
+typedef struct cudapool_internal_times {
+    uint64_t calls;
+    uint64_t total_micros;
+    uint64_t least_micros;
+    uint64_t most_micros;
+} cudapool_internal_times;
+
 // An object of the caller's that the library takes over. Any thread may use it, and will destroy it. A null
 // `data` is no object.
 typedef struct cudapool_internal_object {
@@ -107,6 +115,34 @@ void cudapool_internal_get_tag(cudapool_internal_text_sink sink, void *target);
 
 // Shows `visitor` the layout and the history of every device, with no lock held.
 cudapool_status cudapool_internal_snapshot(const struct cudapool_internal_visitor *visitor);
+
+// Whether the settings say `host_pool:True` now. This does not fix them, and leaves a bad string for the
+// first allocation to report.
+bool cudapool_internal_host_pool_is_wanted(void);
+
+// cudapool_host_record_stream, for a pointer that may be from elsewhere. `graph` is NULL, or the pool of the capture
+// that the stream is part of.
+cudapool_status cudapool_internal_host_record(void *pointer,
+                                              int device,
+                                              CUstream_st *stream,
+                                              const cudapool_pool_id *graph,
+                                              bool *is_ours);
+
+// No pinned memory goes back to the driver until cudapool_internal_host_end_capture.
+cudapool_status cudapool_internal_host_begin_capture(int device);
+
+cudapool_status cudapool_internal_host_end_capture(void);
+
+// The last graph of a pool has been destroyed, so the pinned blocks that it used need be kept no longer.
+cudapool_status cudapool_internal_host_release_graph(cudapool_pool_id graph);
+
+// Leaves both alone if no pinned memory was ever asked for.
+cudapool_status cudapool_internal_host_get_times(struct cudapool_internal_times *pinning,
+                                                 struct cudapool_internal_times *freeing);
+
+cudapool_status cudapool_internal_host_reset_peaks(void);
+
+cudapool_status cudapool_internal_host_reset_totals(void);
 
 // cudapool_malloc, except that it prints nothing.
 void *cudapool_internal_malloc(size_t size, int device, CUstream_st *stream);

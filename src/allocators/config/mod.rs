@@ -31,6 +31,11 @@ impl Config {
         ConfigBuilder::default()
     }
 
+    /// Whether `spill_mb` allows any host pages.
+    pub(crate) fn spills(&self) -> bool {
+        self.spill_bytes.is_some_and(|bytes| bytes > 0)
+    }
+
     /// Reads `CUDAPOOL_ALLOC_CONF` or, if that is unset, `PYTORCH_CUDA_ALLOC_CONF`, then `PYTORCH_ALLOC_CONF`.
     ///
     /// # Errors

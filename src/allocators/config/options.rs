@@ -134,6 +134,11 @@ options! {
         /// allocation then asks the driver for the stream's identity and capture status, and every free records
         /// an event.
         check_streams(bool) => check_streams: Flag, None;
+        /// Lets the process-wide allocators serve a request that would otherwise fail from host memory, up to this
+        /// much for each device. It is many times slower, and needs CUDA 12.2.
+        spill_mb(u64) => spill_bytes: Unset(Mebibytes { least: 0 }), None;
+        /// `True` makes PyTorch take pinned host memory from cudapool, which does not round it up to a power of two.
+        host_pool(bool) => host_pool: Flag, None;
         /// `True` makes the process-wide allocators keep a history, and write it as a PyTorch snapshot at exit and
         /// on running out of memory. `CUDAPOOL_SNAPSHOT_PATH` names the file.
         record(bool) => record: Flag, None;

@@ -37,7 +37,9 @@ impl From<Error> for DriverError {
             warn_once!("{cause}. Allocations fail with CUDA_ERROR_INVALID_VALUE until that is corrected");
         }
         Self(match error {
-            Error::OutOfMemory(_) | Error::Device(DeviceError::OutOfMemory) => CUDA_ERROR_OUT_OF_MEMORY,
+            Error::OutOfMemory(_) | Error::HostOutOfMemory(_) | Error::Device(DeviceError::OutOfMemory) => {
+                CUDA_ERROR_OUT_OF_MEMORY
+            }
             Error::Device(DeviceError::Unavailable(_)) => CUDA_ERROR_DEINITIALIZED,
             Error::Device(DeviceError::Call { code, .. }) => {
                 KEPT.into_iter().find(|&kept| kept as u32 == code).unwrap_or(CUDA_ERROR_UNKNOWN)

@@ -51,7 +51,7 @@ pub fn or_print(call: impl FnOnce() -> Result<()>) {
 #[cold]
 pub fn remember(error: &Error) -> cudapool_status {
     let status = match error {
-        Error::OutOfMemory(_) | Error::Device(DeviceError::OutOfMemory) => {
+        Error::OutOfMemory(_) | Error::HostOutOfMemory(_) | Error::Device(DeviceError::OutOfMemory) => {
             cudapool_status::CUDAPOOL_OUT_OF_MEMORY
         }
         Error::Unsupported(_) => cudapool_status::CUDAPOOL_UNSUPPORTED,

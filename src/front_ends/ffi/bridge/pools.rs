@@ -8,6 +8,7 @@ use crate::allocators::interface::{PoolMemory, PoolScope, SegmentSource};
 use crate::device::Stream;
 use crate::front_ends::ffi::boundary::{allocator, allocator_if_used, status};
 use crate::front_ends::ffi::public::{CUstream_st, cudapool_pool_id, cudapool_status};
+use crate::front_ends::regions;
 
 /// Supplies whole segments. The functions get `object.data`, and must not call the library.
 #[repr(C)]
@@ -61,7 +62,7 @@ pub unsafe extern "C" fn cudapool_internal_pool_begin_filter(
         // SAFETY: the function came with this object, which is alive.
         unsafe { accepts(filter.data, runtime_handle(stream)) }
     }));
-    status(|| allocator(device)?.begin_pool(id.into(), scope))
+    status(|| regions::begin_capture(device as usize, id.into(), scope))
 }
 
 /// The number of users of a private pool.

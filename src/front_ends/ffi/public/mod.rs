@@ -5,9 +5,11 @@
 
 mod diagnostics;
 mod errors;
+mod host;
 mod memory;
 mod onnxruntime;
 mod pools;
+mod regions;
 mod stats;
 pub(super) mod types;
 

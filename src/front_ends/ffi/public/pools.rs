@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use super::{CUstream_st, cudapool_pool_id, cudapool_status};
 use crate::allocators::interface::{PoolMemory, PoolScope};
 use crate::front_ends::ffi::boundary::{self, allocator, status};
+use crate::front_ends::regions;
 
 /// Creates a private pool, or adds a user to it. While it has a user, its memory is never moved, shared with
 /// other pools or given back. A new pool with `exportable` takes its memory from cuMemAlloc, for legacy IPC.
@@ -26,7 +27,9 @@ pub unsafe extern "C" fn cudapool_pool_begin_capture(
     id: cudapool_pool_id,
     stream: *mut CUstream_st,
 ) -> cudapool_status {
-    status(|| allocator(device)?.begin_pool(id.into(), PoolScope::Capture(boundary::stream(stream))))
+    status(|| {
+        regions::begin_capture(device as usize, id.into(), PoolScope::Capture(boundary::stream(stream)))
+    })
 }
 
 /// The same, for the allocations of the calling thread.

@@ -6,7 +6,7 @@ use super::cudapool_status;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{Gauge, SizedGauge, Stats};
 use crate::front_ends::ffi::boundary::{allocator_if_used, not_null, status};
-use crate::front_ends::global;
+use crate::front_ends::{global, regions};
 
 /// A quantity that rises and falls.
 #[repr(C)]
@@ -71,6 +71,12 @@ pub struct cudapool_stats {
     pub fragmentation: f64,
     /// The same for the two peaks.
     pub peak_fragmentation: f64,
+    /// The requested sizes of the live blocks that spilled to the host. No other figure counts them.
+    pub spilled_bytes: u64,
+    /// Its highest value since cudapool_reset_peaks.
+    pub peak_spilled_bytes: u64,
+    /// The memory that sleeping regions have given back. The other figures still count it.
+    pub sleeping_bytes: u64,
 }
 
 impl From<Gauge> for cudapool_gauge {
@@ -108,6 +114,9 @@ impl From<Stats> for cudapool_stats {
             page_moves: stats.page_moves,
             fragmentation: stats.fragmentation(),
             peak_fragmentation: stats.peak_fragmentation(),
+            spilled_bytes: stats.spilled_bytes,
+            peak_spilled_bytes: stats.peak_spilled_bytes,
+            sleeping_bytes: 0,
         }
     }
 }
@@ -125,16 +134,27 @@ pub unsafe extern "C" fn cudapool_get_stats(
     size: usize,
 ) -> cudapool_status {
     status(|| {
-        not_null(stats, "stats")?;
-        let figures = cudapool_stats::from(stats_of(device)?);
-        let (from, to) = ((&raw const figures).cast::<u8>(), stats.cast::<u8>());
-        // SAFETY: the caller gives `size` writable bytes, and no more than `figures` holds are read.
-        unsafe {
-            to.write_bytes(0, size);
-            to.copy_from_nonoverlapping(from, size.min(size_of::<cudapool_stats>()));
-        }
-        Ok(())
+        let sleeping_bytes = regions::sleeping_bytes(device as usize);
+        // SAFETY: the caller gives `size` writable bytes.
+        unsafe { give_stats(cudapool_stats { sleeping_bytes, ..stats_of(device)?.into() }, stats, size) }
     })
+}
+
+/// # Safety
+/// `stats` is null, or points to `size` writable bytes.
+pub(super) unsafe fn give_stats(
+    figures: cudapool_stats,
+    stats: *mut cudapool_stats,
+    size: usize,
+) -> Result<()> {
+    not_null(stats, "stats")?;
+    let (from, to) = ((&raw const figures).cast::<u8>(), stats.cast::<u8>());
+    // SAFETY: the caller's promise, and no more than `figures` holds are read.
+    unsafe {
+        to.write_bytes(0, size);
+        to.copy_from_nonoverlapping(from, size.min(size_of::<cudapool_stats>()));
+    }
+    Ok(())
 }
 
 /// Writes a readable table of the figures into `text`, cut to `size` bytes with its terminator. 1024 is enough.

@@ -1,0 +1,68 @@
+"""Regions: tensors that can give their physical memory back, and get it again at the same addresses."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Iterator
+
+from cudapool import _library
+from cudapool._memory import _device_or_current
+
+
+@contextlib.contextmanager
+def region(name: str, backup: bool = False) -> Iterator[None]:
+    """Puts what this thread allocates, on any device, in a region that can `sleep` and `wake`.
+
+    So are the graphs that it captures into a new pool. With `backup`, now or at any other entry, the region's contents
+    survive a sleep. Regions nest, and one that is asleep cannot be entered.
+    """
+    # This fails if cudapool is not installed.
+    _device_or_current(None)
+    _library.check(_library.load().cudapool_region_begin(_encoded(name), backup))
+    try:
+        yield
+    finally:
+        _library.check(_library.load().cudapool_region_end())
+
+
+def sleep(*names: str) -> None:
+    """Waits for the devices, then gives back the physical memory of these regions; with no names, of all.
+
+    Their tensors may be deleted, but any use before `wake` is an illegal access, which ends the process's use of CUDA.
+
+    Raises:
+        RuntimeError: if a name is unknown, a thread is inside one of the regions, part of one is shared or registered,
+            or the host has no room for a backup. None of them sleeps then.
+    """
+    _library.check(_library.load().cudapool_sleep(_array(names), len(names)))
+
+
+def wake(*names: str) -> None:
+    """Puts memory behind these regions again; with no names, behind all.
+
+    Without room it raises the framework's out-of-memory error. They are then all still asleep, and it can be retried.
+    """
+    status = _library.load().cudapool_wake(_array(names), len(names))
+    if status == _library.OUT_OF_MEMORY:
+        _raise_out_of_memory(_library.load().cudapool_last_error().decode())
+    _library.check(status)
+
+
+def _raise_out_of_memory(message: str) -> None:
+    if (ours := sys.modules.get("cudapool.torch")) and ours.is_installed():
+        raise sys.modules["torch"].OutOfMemoryError(message)
+    stats = _library.stats(_device_or_current(None))
+    figures = stats.sleeping_bytes, max(0, stats.reserved_bytes.all.current - stats.sleeping_bytes), stats.limit_bytes
+    raise sys.modules["cupy"].cuda.memory.OutOfMemoryError(*figures) from MemoryError(message)
+
+
+def _array(names: tuple[str, ...]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(names))(*map(_encoded, names))
+
+
+def _encoded(name: object) -> bytes:
+    if not isinstance(name, str):
+        raise TypeError(f"cudapool: a region's name is a string, not {name!r}")
+    if "\0" in name:
+        raise ValueError(f"cudapool: the region's name {name!r} holds a null character")
+    return name.encode()

@@ -1,0 +1,83 @@
+//! The regions of the process-wide allocators.
+
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
+
+use crate::allocators::error::Result;
+use crate::allocators::interface::{Allocator, PoolId, PoolScope};
+use crate::device::CudaDevice;
+use crate::front_ends::global::{self, global};
+use crate::front_ends::service::{check_in_service, watch_for_forks};
+use crate::tools::regions::{RegionGuard, Regions};
+
+/// Unset until the first region, so that a program without any pays nothing.
+static REGIONS: OnceCell<Regions<'static>> = OnceCell::new();
+
+/// Until the guard is dropped, puts the blocks that this thread takes from the [process-wide allocators](global)
+/// in a region, which can [`sleep`] and [`wake`]. With `backup`, now or at any other entry, its contents survive that.
+///
+/// Regions nest, and the innermost one counts.
+///
+/// # Errors
+/// If the region is asleep, or a device has no virtual memory management.
+pub fn region(name: &str, backup: bool) -> Result<RegionGuard<'static>> {
+    let regions = regions()?;
+    global::devices().try_for_each(|device| serve(device, global(device)?))?;
+    regions.enter(name, backup)
+}
+
+/// Waits for the devices' work, then gives the physical memory of the named regions back; with no names, of all.
+/// Their blocks keep their addresses, and may be freed. A region that is asleep stays so.
+///
+/// # Safety
+/// No work may use a region's blocks until it has woken. Unless it has a backup, they are then uninitialised.
+///
+/// # Errors
+/// If a name is unknown, a thread is inside one of the regions, part of one is [pinned](Allocator::pin), or the
+/// host has no room for a backup. None of them sleeps then. It must not be called during a graph capture.
+pub unsafe fn sleep(names: &[&str]) -> Result<()> {
+    regions()?.sleep(names)
+}
+
+/// Puts memory behind the named regions again; with no names, behind all. A region that is awake stays so.
+///
+/// # Errors
+/// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if there is no room even with the cache given back. They all
+/// stay asleep then, with their backups, and a later call may succeed.
+pub fn wake(names: &[&str]) -> Result<()> {
+    regions()?.wake(names)
+}
+
+/// The memory that the sleeping regions of a device have given back. Its [`Stats`](crate::Stats) still count it.
+pub fn sleeping_bytes(device: usize) -> u64 {
+    REGIONS.get().filter(|_| check_in_service().is_ok()).map_or(0, |regions| regions.sleeping_bytes(device))
+}
+
+/// Leaves the region that this thread entered last, and whose guard it forgot.
+pub(crate) fn leave() -> Result<()> {
+    regions()?.leave()
+}
+
+/// [`Allocator::begin_pool`] for a graph capture. A pool that is new, on a thread inside a region, sleeps with it.
+pub(crate) fn begin_capture(device: usize, id: PoolId, scope: PoolScope) -> Result<()> {
+    let allocator = global(device)?;
+    let Some(memory) = REGIONS.get().and_then(|regions| regions.current_memory(device)) else {
+        return allocator.begin_pool(id, scope);
+    };
+    allocator.retain_pool(id, memory)?;
+    allocator.begin_pool(id, scope).and(allocator.release_pool(id))
+}
+
+fn regions() -> Result<&'static Regions<'static>> {
+    check_in_service()?;
+    watch_for_forks();
+    Ok(REGIONS.get_or_init(|| {
+        global::AFTER_CREATION.get_or_init(|| serve);
+        Regions::default()
+    }))
+}
+
+fn serve(device: usize, allocator: &'static dyn Allocator) -> Result<()> {
+    regions()?.serve(device, allocator, || Ok(Arc::new(CudaDevice::open(device)?)))
+}

@@ -1,0 +1,96 @@
+//! A GPU whose pages are the host's, so that an ordinary pool can manage them.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::allocators::interface::forward_to_inner;
+use crate::device::{
+    Device, DeviceError, DeviceResult, EventHandle, HostAccess, MemoryInfo, PageHandle, Stream,
+};
+
+pub struct HostPages {
+    inner: Arc<dyn HostAccess>,
+    limit_bytes: u64,
+    held: Mutex<Held>,
+}
+
+#[derive(Default)]
+struct Held {
+    bytes: u64,
+    sizes: FxHashMap<PageHandle, u64>,
+}
+
+impl HostPages {
+    /// Fails unless one page really works: a container may forbid what the driver's attributes promise.
+    pub fn new(inner: Arc<dyn HostAccess>, limit_bytes: u64) -> DeviceResult<Self> {
+        let lacking = DeviceError::Unavailable("the device has no virtual memory management".into());
+        let bytes = inner.granularity_bytes().ok_or(lacking)?;
+        let address = inner.reserve(bytes)?;
+        let trial = inner.create_host_page(bytes).and_then(|page| {
+            let used = inner.map(address, bytes, page).and_then(|()| {
+                inner.grant_access(address, bytes, inner.ordinal()).and(inner.unmap(address, bytes))
+            });
+            used.and(inner.release_page(page))
+        });
+        trial.and(inner.unreserve(address, bytes))?;
+        Ok(Self { inner, limit_bytes, held: Mutex::default() })
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Device for HostPages {
+    fn memory_info(&self) -> DeviceResult<MemoryInfo> {
+        Ok(MemoryInfo {
+            free_bytes: self.limit_bytes - self.held.lock().bytes,
+            total_bytes: self.limit_bytes,
+        })
+    }
+
+    /// Plain segments would be the device's.
+    fn allocate(&self, _bytes: u64) -> DeviceResult<u64> {
+        Err(DeviceError::OutOfMemory)
+    }
+
+    fn create_page(&self, bytes: u64) -> DeviceResult<PageHandle> {
+        let mut held = self.held.lock();
+        if bytes > self.limit_bytes - held.bytes {
+            return Err(DeviceError::OutOfMemory);
+        }
+        let page = self.inner.create_host_page(bytes)?;
+        held.bytes += bytes;
+        held.sizes.insert(page, bytes);
+        Ok(page)
+    }
+
+    fn release_page(&self, page: PageHandle) -> DeviceResult<()> {
+        let mut held = self.held.lock();
+        self.inner.release_page(page)?;
+        held.bytes -= held.sizes.remove(&page).unwrap_or(0);
+        Ok(())
+    }
+
+    forward_to_inner! {
+        fn ordinal() -> usize;
+        fn granularity_bytes() -> Option<u64>;
+        fn has_context_events() -> bool;
+        fn peer(ordinal: usize) -> DeviceResult<Arc<dyn Device>>;
+        fn free(address: u64) -> DeviceResult<()>;
+        fn reserve(bytes: u64) -> DeviceResult<u64>;
+        fn unreserve(address: u64, bytes: u64) -> DeviceResult<()>;
+        fn map(address: u64, bytes: u64, page: PageHandle) -> DeviceResult<()>;
+        fn unmap(address: u64, bytes: u64) -> DeviceResult<()>;
+        fn grant_access(address: u64, bytes: u64, accessor: usize) -> DeviceResult<()>;
+        fn create_event() -> DeviceResult<EventHandle>;
+        fn destroy_event(event: EventHandle) -> DeviceResult<()>;
+        fn record_event(event: EventHandle, stream: Stream) -> DeviceResult<()>;
+        fn record_context_event(event: EventHandle) -> DeviceResult<()>;
+        fn event_finished(event: EventHandle) -> DeviceResult<bool>;
+        fn stream_wait_event(stream: Stream, event: EventHandle) -> DeviceResult<()>;
+        fn synchronize_event(event: EventHandle) -> DeviceResult<()>;
+        fn synchronize() -> DeviceResult<()>;
+        fn capture_id(stream: Stream) -> DeviceResult<Option<u64>>;
+        fn stream_id(stream: Stream) -> DeviceResult<u64>;
+    }
+}
