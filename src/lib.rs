@@ -101,11 +101,10 @@ pub use allocators::pass_through::PassThrough;
 pub use allocators::pool::Pool;
 pub use device::{DeviceError, SimCounters, SimDevice, Stream};
 pub use front_ends::buffer::{
-    PoolBuffer, PoolCapture, PoolGraph, Pooled, PooledStream, release_dropped_streams,
+    PinnedBuffer, PoolBuffer, PoolCapture, PoolGraph, Pooled, PooledStream, release_dropped_streams,
 };
 pub use front_ends::global::{check_memory, configure, for_safe_code as global, recorder};
 pub use front_ends::host::empty_pinned_cache;
-pub use front_ends::pinned_buffer::PinnedBuffer;
 pub use front_ends::regions::{region, sleep, sleeping_bytes, wake};
 pub use tools::debug::{FaultKind, MemoryFault};
 pub use tools::record::{LeakGroup, LeakReport, Recorder, Scope, ScopeReport, TagGuard, tag};

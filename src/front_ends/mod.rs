@@ -7,7 +7,6 @@ pub mod ffi;
 pub mod global;
 pub mod host;
 pub mod interpose;
-pub mod pinned_buffer;
 pub mod regions;
 mod room;
 mod service;

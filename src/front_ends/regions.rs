@@ -14,7 +14,7 @@ use crate::tools::regions::{RegionGuard, Regions};
 /// Unset until the first region, so that a program without any pays nothing.
 static REGIONS: OnceCell<Regions<'static>> = OnceCell::new();
 
-/// Until the guard is dropped, puts the blocks that this thread takes from the [process-wide allocators](global)
+/// Until the guard is dropped, puts the blocks that this thread takes from the [process-wide allocators](crate::global())
 /// in a region, which can [`sleep`] and [`wake`]. With `backup`, now or at any other entry, its contents survive that.
 ///
 /// Regions nest, and the innermost one counts.

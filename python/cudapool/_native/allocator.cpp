@@ -9,6 +9,7 @@
 
 #include "blocks.hpp"
 #include "glue.hpp"
+#include "host.hpp"
 #include "reports.hpp"
 
 namespace cudapool {
@@ -52,7 +53,10 @@ class Allocator final : public CUDAAllocator {
   explicit Allocator(CUDAAllocator* replaced) : replaced_(replaced) {}
 
   std::string name() override { return "cudapool"; }
-  void init(int device_count) override { device_count_ = device_count; }
+  void init(int device_count) override {
+    device_count_ = device_count;
+    HostAllocator::install_if_wanted();  // a script may have set the variable after the switch
+  }
   bool initialized() override { return device_count_ > 0; }
 
   // Blocks
@@ -337,6 +341,7 @@ extern "C" __attribute__((visibility("default"))) const char* cudapool_torch_ins
                                                              [](cudapool::CUDAAllocator*) {});
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator(allocator);
     c10::SetAllocator(c10::kCUDA, allocator.get());  // what torch.accelerator asks
+    cudapool::HostAllocator::install_if_wanted();
     return nullptr;
   } catch (const c10::Error& error) {
     return strdup(error.what_without_backtrace());

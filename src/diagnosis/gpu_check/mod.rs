@@ -4,6 +4,7 @@ mod bench;
 mod call_costs;
 mod churn;
 mod contract;
+mod host_memory;
 mod neighbours;
 mod outcome;
 mod programs;
@@ -40,6 +41,9 @@ const CHECKS: &[(&str, Check)] = &[
     ("data across threads", churn::across_threads),
     ("graph replay", programs::graph_replay),
     ("training", programs::training),
+    ("sleep and wake", host_memory::sleep_and_wake),
+    ("spill", host_memory::spill),
+    ("pinned pool", host_memory::pinned_pool),
     ("driver calls", call_costs::measure),
     ("allocate and free", speed::measure),
 ];

@@ -17,6 +17,7 @@ use crate::allocators::interface::{PoolId, PoolScope};
 use crate::device::{Device, Stream};
 use crate::front_ends::contexts;
 use crate::front_ends::global::global;
+use crate::front_ends::regions;
 use crate::front_ends::room::make_room_for_capture;
 
 /// The driver's ids of the captures that have a [`PoolCapture`]. They are unique in the process.
@@ -62,7 +63,7 @@ impl PoolCapture {
         }
         make_room_for_capture(allocator, &contexts::of_device(device)?.device)?;
         let id = PoolId::for_buffer_graph(GRAPHS.fetch_add(1, Ordering::Relaxed));
-        allocator.begin_pool(id, PoolScope::Capture(handle))?;
+        regions::begin_capture(device, id, PoolScope::Capture(handle))?;
         let pool = PoolUser { device, id };
         let begun = stream.begin_capture(mode).map_err(failed("cuStreamBeginCapture"));
         let capture_id = match begun.and_then(|()| capture_id(stream)) {

@@ -17,6 +17,7 @@ use crate::allocators::pool::Pool;
 use crate::device::SimDevice;
 use crate::simulator::trace::{DeviceTrace, Trace};
 use crate::support::units::MIB;
+use crate::tools::spill::Spill;
 
 /// Replays one device's history, which must belong to `trace`.
 pub fn replay(trace: &Trace, history: &DeviceTrace, setup: &Setup) -> Result<Outcome> {
@@ -70,6 +71,10 @@ fn replay_with(trace: &Trace, history: &DeviceTrace, setup: &Setup, watch: Watch
     }
     let (device, config) = (setup.new_device(), setup.config.clone());
     match setup.policy {
+        Policy::Cudapool if config.spills() => {
+            let pool = Spill::simulated(Pool::simulated(&device, config)?, &device, &setup.config)?;
+            Player::new(&pool, &device, history, setup, watch).play()
+        }
         Policy::Cudapool => {
             Player::new(&Pool::simulated(&device, config)?, &device, history, setup, watch).play()
         }

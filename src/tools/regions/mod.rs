@@ -272,7 +272,7 @@ impl Part<'_> {
 
     fn is_pinned(&self) -> bool {
         let segments = self.gpu.allocator.snapshot().segments;
-        segments.iter().any(|segment| false && self.memory.lock().contains(segment.address))
+        segments.iter().any(|segment| segment.is_expandable && self.memory.lock().contains(segment.address))
     }
 }
 

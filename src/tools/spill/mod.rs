@@ -95,7 +95,7 @@ impl<A: Allocator> Spill<A> {
         Self::new(inner, Arc::new(device.clone()), config, false)
     }
 
-    fn new(inner: A, device: Arc<dyn HostAccess>, config: &Config, warns: bool) -> Result<Self> {
+    pub(crate) fn new(inner: A, device: Arc<dyn HostAccess>, config: &Config, warns: bool) -> Result<Self> {
         let limit_bytes = config.spill_bytes.unwrap_or(0);
         let pages = HostPages::new(device.clone(), limit_bytes).map_err(|cause| {
             Error::Config(format!(

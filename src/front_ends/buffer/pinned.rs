@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, SyncOnDrop, ValidAsZeroBits};
 
+use super::errors::{check_primary, failed};
 use crate::allocators::error::{Error, Result};
-use crate::device::{DeviceError, Stream};
+use crate::device::Stream;
 use crate::front_ends::host;
 
 /// What every block of the pool is aligned to.
@@ -73,11 +74,9 @@ impl<T: DeviceRepr + Copy> PinnedBuffer<T> {
     /// `fill` must write all `len` elements.
     fn filled(stream: &Arc<CudaStream>, len: usize, fill: impl FnOnce(*mut T)) -> Result<Self> {
         const { assert!(align_of::<T>() <= ALIGNMENT_BYTES, "pinned memory is aligned to 256 bytes only") };
-        let invalid = |cause: &str| Error::InvalidArgument(cause.into());
-        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| invalid("the buffer's size overflows"))?;
-        if !stream.context().is_primary() {
-            return Err(invalid("cudapool serves only primary contexts, as made by CudaContext::new"));
-        }
+        let overflow = || Error::InvalidArgument("the buffer's size overflows".into());
+        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(overflow)?;
+        check_primary(stream)?;
         let address = host::pool(stream.context().ordinal())?.allocate(bytes as u64)?;
         let start = NonNull::new(address as *mut T).unwrap_or(NonNull::dangling());
         fill(start.as_ptr());
@@ -121,10 +120,7 @@ impl<T> PinnedBuffer<T> {
     }
 
     fn wait(&self) -> Result<()> {
-        let failed = |error: cudarc::driver::DriverError| {
-            DeviceError::from_code("cuStreamSynchronize", error.0 as u32)
-        };
-        self.stream.synchronize().map_err(failed)?;
+        self.stream.synchronize().map_err(failed("cuStreamSynchronize"))?;
         self.is_written.store(false, Ordering::Release);
         Ok(())
     }

@@ -1,0 +1,104 @@
+"""Compares pinned host memory from PyTorch's allocator and from `host_pool:True`: how much is held, and how fast.
+
+    tests/standin/run python benches/pytorch/pinned.py
+
+Each allocator gets a process, and they take turns, so that a busy machine slows both alike. Both run on cudapool's
+device allocator. The stand-in pins for free, so the total that was pinned is shown too: a GPU's driver charges by it.
+"""
+
+import collections
+import multiprocessing
+import os
+import random
+import statistics
+import time
+from multiprocessing.connection import Connection
+
+MIB = 2**20
+ROUNDS = 60
+CALLS = 2000
+# The matrices of one layer of Llama 3 8B, in 16 bits, and the same again for two states in 32.
+LAYER_BYTES = [elements * width for elements in (4096**2, 1024 * 4096, 14336 * 4096) for width in (2, 4, 4)]
+
+# The sizes in order, and how many of the newest stay alive.
+PROGRAMS: dict[str, tuple[list[int], int]] = {
+    "129 MiB buffers": ([129 * MIB] * 200, 8),
+    "offloaded layers": (LAYER_BYTES * 80, 8 * len(LAYER_BYTES)),
+    "a growing buffer": ([100 * MIB + step * MIB for step in range(500)], 1),
+    "batches of 20 to 140 MiB": ([random.Random(step).randrange(20 * MIB, 140 * MIB) for step in range(2000)], 4),
+}
+# The size, and whether a copy uses the block.
+TIMED = {"4 KiB": (4096, False), "129 MiB": (129 * MIB, False), "4 KiB, copied": (4096, True)}
+
+
+def run_program(sizes: list[int], alive_max: int) -> tuple[float, float]:
+    """The most that was held, and the total that was pinned, each over the peak of live memory."""
+    import torch
+
+    torch._C._host_emptyCache()
+    torch.cuda.reset_accumulated_host_memory_stats()
+    alive: collections.deque[torch.Tensor] = collections.deque()
+    peak_bytes = held_bytes = 0
+    for size in sizes:
+        if len(alive) == alive_max:
+            alive.popleft()
+        alive.append(torch.empty(size, dtype=torch.uint8, pin_memory=True))
+        peak_bytes = max(peak_bytes, sum(map(len, alive)))
+        held_bytes = max(held_bytes, torch.cuda.host_memory_stats()["allocated_bytes.current"])
+    return held_bytes / peak_bytes, torch.cuda.host_memory_stats()["allocated_bytes.allocated"] / peak_bytes
+
+
+def time_calls(size: int, is_copied: bool) -> float:
+    """Nanoseconds for an allocation and its free."""
+    import torch
+
+    empty, byte, target = torch.empty, torch.uint8, torch.empty(size, dtype=torch.uint8, device="cuda")
+    start = time.thread_time_ns()
+    for _ in range(CALLS):
+        block = empty(size, dtype=byte, pin_memory=True)
+        if is_copied:
+            target.copy_(block, non_blocking=True)
+        del block
+    return (time.thread_time_ns() - start) / CALLS
+
+
+def serve(has_host_pool: bool, connection: Connection) -> None:
+    os.environ["CUDAPOOL_ALLOC_CONF"] = f"host_pool:{has_host_pool}"
+    import torch
+
+    import cudapool.torch
+
+    cudapool.torch.install()
+    torch.empty(1, device="cuda")
+    while name := connection.recv():
+        connection.send(run_program(*PROGRAMS[name]) if name in PROGRAMS else time_calls(*TIMED[name]))
+
+
+def main() -> None:
+    workers = []
+    for has_host_pool in (False, True):
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.Process(target=serve, args=(has_host_pool, theirs), daemon=True).start()
+        theirs.close()
+        workers.append(ours)
+
+    print(f"{'over peak live':<26}{'PyTorch held':>14}{'pinned':>8}{'cudapool held':>16}{'pinned':>8}")
+    for name in PROGRAMS:
+        for worker in workers:
+            worker.send(name)
+        (held, pinned), (our_held, our_pinned) = (worker.recv() for worker in workers)
+        print(f"{name:<26}{held - 1:>+14.1%}{pinned:>7.1f}x{our_held - 1:>+16.1%}{our_pinned:>7.1f}x")
+
+    print(f"\n{'ns per call':<16}{'PyTorch':>10}{'cudapool':>10}{'ratio':>8}")
+    for name in TIMED:
+        rounds = []
+        for _ in range(ROUNDS):
+            for worker in workers:
+                worker.send(name)
+                rounds.append(worker.recv())
+        native, pooled = statistics.median(rounds[0::2]), statistics.median(rounds[1::2])
+        print(f"{name:<16}{native:>10.0f}{pooled:>10.0f}{pooled / native:>8.2f}")
+
+
+if __name__ == "__main__":
+    main()
