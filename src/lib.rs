@@ -70,6 +70,9 @@
 //! | `serde` | `Serialize` and `Deserialize` for settings, statistics, snapshots and reports |
 //! | `cli` | The `cudapool` command, and both of those. It is on by default, so set `default-features = false` |
 
+// Much is there only for the C interface, the interposer and `cudapool run`, which Windows lacks.
+#![cfg_attr(windows, allow(dead_code, unused_imports))]
+
 // Each group uses only those below it in this list.
 #[cfg(feature = "cli")]
 mod cli;
@@ -123,6 +126,7 @@ pub mod internal {
     };
     #[cfg(feature = "cli")]
     pub use crate::diagnosis::training::Network;
+    #[cfg(unix)]
     pub use crate::front_ends::interpose::hooks;
     pub use crate::support::units::{Bytes, GIB, KIB, MIB, parse_bytes};
     pub use crate::tools::debug::DebugAllocator;

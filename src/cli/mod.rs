@@ -4,6 +4,7 @@ mod compare;
 mod estimate;
 mod evidence;
 mod explain;
+#[cfg(unix)]
 mod forwarding;
 mod gpu_check;
 mod input;
@@ -11,6 +12,7 @@ mod output;
 mod progress;
 mod replay_options;
 mod report;
+#[cfg(unix)]
 mod run;
 mod simulate;
 mod tune;
@@ -51,6 +53,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(unix)]
     Run(run::Arguments),
     Explain(explain::Arguments),
     Report(report::Arguments),
@@ -64,6 +67,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Exit> {
         match self {
+            #[cfg(unix)]
             Self::Run(arguments) => run::run(&arguments),
             Self::Explain(arguments) => explain::run(&arguments),
             Self::Report(arguments) => report::run(&arguments),

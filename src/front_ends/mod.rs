@@ -3,13 +3,16 @@
 pub mod buffer;
 mod contexts;
 pub mod diagnostics;
+#[cfg(unix)]
 pub mod ffi;
 pub mod global;
 pub mod host;
+#[cfg(unix)]
 pub mod interpose;
 pub mod regions;
 mod room;
 mod service;
 mod setup;
+#[cfg(unix)]
 mod streamless;
 mod unvouched;

@@ -52,7 +52,10 @@ pub(super) fn watch_for_forks() {
     }
     if !WATCHING.load(Ordering::Acquire) {
         // SAFETY: the handler only stores to atomics, which is allowed after a fork, and may run twice.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        #[cfg(unix)]
+        unsafe {
+            libc::pthread_atfork(None, None, Some(in_child))
+        };
         WATCHING.store(true, Ordering::Release);
     }
 }

@@ -9,7 +9,7 @@ use once_cell::sync::OnceCell;
 use crate::device::error::{DeviceError, DeviceResult};
 
 /// The driver installs the first. The second is often the toolkit's stub, in which every call fails.
-const FILE_NAMES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
+const FILE_NAMES: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
 
 /// Makes one driver call, and names it in the error.
 ///
@@ -131,6 +131,7 @@ impl Library {
         // SAFETY: both handlers only store to an atomic. Exit handlers run newest first, so ours comes
         // before any that the driver registered in `cuInit`.
         unsafe {
+            #[cfg(unix)]
             libc::pthread_atfork(None, None, Some(note_fork));
             libc::atexit(note_exit);
         }
@@ -140,15 +141,18 @@ impl Library {
 
 /// The driver's own function, whatever else in the process has the same name.
 pub fn driver_symbol(name: &CStr) -> DeviceResult<*mut c_void> {
-    // SAFETY: the names are C strings, and the driver may be loaded at any time. It is never closed.
-    let mut attempts = FILE_NAMES.iter().map(|name| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY) });
-    let handle = attempts.find(|handle| !handle.is_null()).ok_or_else(|| {
-        unavailable("libcuda.so.1 could not be loaded: is the NVIDIA driver installed?".into())
+    static DRIVER: OnceCell<libloading::Library> = OnceCell::new();
+    let driver = DRIVER.get_or_try_init(|| {
+        // SAFETY: the driver may be loaded at any time, and it is never closed.
+        FILE_NAMES.iter().find_map(|&name| unsafe { libloading::Library::new(name) }.ok()).ok_or_else(|| {
+            unavailable(format!("{} could not be loaded: is the NVIDIA driver installed?", FILE_NAMES[0]))
+        })
     })?;
-    // SAFETY: the handle is open and the name is a C string.
-    let symbol = unsafe { libc::dlsym(handle, name.as_ptr()) };
-    let missing = || unavailable(format!("the driver lacks {name:?}: CUDA 12.0 or later is needed"));
-    (!symbol.is_null()).then_some(symbol).ok_or_else(missing)
+    // SAFETY: the address is not used here.
+    let symbol = unsafe { driver.get::<*mut c_void>(name) };
+    symbol
+        .map(|address| *address)
+        .map_err(|_| unavailable(format!("the driver lacks {name:?}: CUDA 12.0 or later is needed")))
 }
 
 /// Fails if the driver must not be called any more.

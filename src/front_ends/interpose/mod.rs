@@ -32,6 +32,7 @@ macro_rules! interpose {
         $crate::interpose!(@hooks);
     };
     (@at_load $action:expr) => {
+        #[cfg(target_os = "linux")]
         const _: () = {
             extern "C" fn at_load() {
                 $action
