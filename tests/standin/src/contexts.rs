@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_void};
 
 use crate::machine::{Status, code};
-use crate::process::{HAS_HOST_PAGES, HAS_RDMA, OPTIONS, with};
+use crate::process::{HAS_EXPORT, HAS_HOST_PAGES, HAS_RDMA, OPTIONS, with};
 use crate::{TOKEN, callbacks, give, memory_pool};
 
 pub const CUDA_VERSION: i32 = 13000;
@@ -77,6 +77,7 @@ pub fn attribute(number: u32) -> i32 {
         75 => 8,                              // compute capability
         81 | 97 => 166_912,                   // shared memory of a multiprocessor, and of a block on request
         102 => OPTIONS.virtual_memory.into(), // virtual memory management
+        103 => (*HAS_EXPORT).into(),          // pages that another process can open
         106 => 32,                            // blocks of a multiprocessor
         110 => (*HAS_RDMA).into(),            // pages that a network card can register
         134 => -1,                            // the host's NUMA node: there is no NUMA

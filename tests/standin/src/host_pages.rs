@@ -1,6 +1,9 @@
 //! Host memory behind device addresses. Physical memory is one sparse file, so aliases share their bytes.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::Error;
+use std::os::fd::AsRawFd;
 
 use crate::machine::{Span, Store};
 
@@ -9,7 +12,9 @@ const VACANT: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERV
 pub struct HostPages {
     pub base: u64,
     /// `None` if addresses are to have nothing behind them.
-    file: Option<i32>,
+    pub file: Option<i32>,
+    /// Memory of other processes, by its physical address here: their file, and where it starts in that.
+    borrowed: BTreeMap<u64, (File, u64)>,
 }
 
 impl HostPages {
@@ -21,8 +26,13 @@ impl HostPages {
             let file = libc::memfd_create(c"standin".as_ptr(), libc::MFD_CLOEXEC);
             assert!(libc::ftruncate(file, 1 << 60) == 0, "memfd: {}", Error::last_os_error());
             let base = map(0, Self::SPACE_BYTES, libc::PROT_NONE, VACANT, -1, 0);
-            Self { base, file: is_backed.then_some(file) }
+            Self { base, file: is_backed.then_some(file), borrowed: BTreeMap::new() }
         }
+    }
+
+    /// From now on the memory at `physical_start` is that at `offset` in another process's file.
+    pub fn borrow(&mut self, physical_start: u64, file: File, offset: u64) {
+        self.borrowed.insert(physical_start, (file, offset));
     }
 
     pub fn contains(&self, address: u64) -> bool {
@@ -33,9 +43,11 @@ impl HostPages {
 impl Store for HostPages {
     fn attach(&mut self, address: u64, physical: Span) {
         let Some(file) = self.file else { return };
+        let borrowed = self.borrowed.get(&physical.start).map(|(file, offset)| (file.as_raw_fd(), *offset));
+        let (file, offset) = borrowed.unwrap_or((file, physical.start));
         let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
         // SAFETY: the machine hands out only addresses inside the range reserved in `new`.
-        unsafe { map(address, physical.bytes, protection, flags, file, physical.start) };
+        unsafe { map(address, physical.bytes, protection, flags, file, offset) };
     }
 
     fn detach(&mut self, address: u64, bytes: u64) {
@@ -56,6 +68,7 @@ impl Store for HostPages {
     }
 
     fn discard(&mut self, physical: Span) {
+        self.borrowed.remove(&physical.start);
         let Some(file) = self.file else { return };
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
         // SAFETY: the file is ours, and this part of it has no mapping left.

@@ -38,6 +38,7 @@ mod memory_pool;
 mod probes;
 mod process;
 mod runtime;
+mod sharing;
 mod streams;
 
 use machine::Status;

@@ -6,6 +6,7 @@ use crate::contexts::{current, current_or_first, ordinal};
 use crate::graphs::refuse_in_capture;
 use crate::machine::{GRANULE_BYTES, Status, code};
 use crate::process::{HAS_RDMA, RDMA_PAGES, memory_call, with};
+use crate::sharing::{BY_DESCRIPTOR, EXPORTABLE};
 use crate::{callbacks, give};
 
 const PINNED: u32 = 1;
@@ -97,9 +98,17 @@ export! {
         }
         RDMA_PAGES.fetch_add(properties.is_for_rdma.into(), Relaxed);
         let device = properties.location.device()?;
-        give(page, memory_call(|machine| machine.create_page(device, bytes))?)
+        *page = memory_call(|machine| machine.create_page(device, bytes))?;
+        if properties.handle_types == BY_DESCRIPTOR {
+            EXPORTABLE.lock().unwrap().insert(*page);
+        }
+        Ok(())
     }
-    fn cuMemRelease(page: u64) { memory_call(|machine| machine.release_page(current_or_first(), page)) }
+    fn cuMemRelease(page: u64) {
+        memory_call(|machine| machine.release_page(current_or_first(), page))?;
+        EXPORTABLE.lock().unwrap().remove(&page);
+        Ok(())
+    }
     fn cuMemMap(address: u64, bytes: u64, offset: u64, page: u64, flags: u64) {
         require(flags == 0)?;
         memory_call(|machine| match offset {

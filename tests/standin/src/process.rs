@@ -18,6 +18,7 @@ pub static IS_SHUT_DOWN: AtomicBool = AtomicBool::new(false);
 pub static REFUSED_CALLS: AtomicU64 = AtomicU64::new(0);
 pub static HAS_RDMA: LazyLock<bool> = LazyLock::new(|| setting("STANDIN_RDMA", 0) != 0);
 pub static HAS_HOST_PAGES: LazyLock<bool> = LazyLock::new(|| setting("STANDIN_HOST_PAGES", 1) != 0);
+pub static HAS_EXPORT: LazyLock<bool> = LazyLock::new(|| setting("STANDIN_EXPORT", 0) != 0);
 /// Pages created with `gpuDirectRDMACapable`.
 pub static RDMA_PAGES: AtomicU64 = AtomicU64::new(0);
 static IS_FORKED: AtomicBool = AtomicBool::new(false);

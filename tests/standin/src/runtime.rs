@@ -1,4 +1,4 @@
-//! The part of the CUDA 13 runtime that PyTorch needs. Its error codes and handles are the driver's.
+//! The part of the CUDA 12 and 13 runtimes that PyTorch needs. Its error codes and handles are the driver's.
 
 use std::ffi::{c_char, c_void};
 
@@ -6,10 +6,11 @@ use crate::callbacks::*;
 use crate::contexts::*;
 use crate::copies::*;
 use crate::graphs::*;
-use crate::machine::code;
+use crate::machine::{Status, code};
 use crate::memory::*;
 use crate::memory_pool::*;
 use crate::process::{OPTIONS, with};
+use crate::sharing::*;
 use crate::streams::*;
 use crate::{give, status};
 
@@ -20,13 +21,13 @@ const DEVICE_PROPERTIES: [(usize, u32); 18] = [
     (296, 8), (304, 12), (308, 10), (320, 1), (324, 2), (328, 3), (332, 4), (336, 5), (340, 6), (344, 7),
     (360, 75), (384, 16), (596, 38), (604, 39), (624, 81), (632, 82), (672, 97), (688, 106),
 ];
+/// CUDA 12's structure has further fields between the last seven, which lie here instead.
+const LAST_OFFSETS_IN_CUDA_12: [usize; 7] = [388, 616, 624, 640, 648, 696, 712];
+const DEVICE_PROPERTIES_BYTES_IN_CUDA_12: usize = 1032;
 const TOTAL_MEMORY_OFFSET: usize = 288;
 
 #[repr(C)]
 pub struct Dimensions([u32; 3]);
-
-#[repr(C)]
-pub struct IpcHandle([u64; 8]);
 
 /// Defines runtime functions that give the thread a context, as the real ones do, and call the driver.
 macro_rules! forward {
@@ -60,6 +61,13 @@ forward! {
     cudaMemset(to: u64, value: i32, bytes: u64) => cuMemsetD8_v2(to, value as u8, bytes);
     cudaMemsetAsync(to: u64, value: i32, bytes: u64, stream: usize) => cuMemsetD8Async(to, value as u8, bytes, stream);
 
+    cudaIpcGetMemHandle(handle: *mut IpcHandle, address: u64) => cuIpcGetMemHandle(handle, address);
+    cudaIpcOpenMemHandle(address: *mut u64, handle: IpcHandle, flags: u32) => cuIpcOpenMemHandle_v2(address, handle, flags);
+    cudaIpcCloseMemHandle(address: u64) => cuMemFree_v2(address);
+    // Work runs when it is queued, so another process's event has always finished.
+    cudaIpcGetEventHandle(handle: *mut IpcHandle) => { handle.write_bytes(0, 1); 0 };
+    cudaIpcOpenEventHandle(event: *mut u64) => cuEventCreate(event, 0);
+
     cudaStreamCreate(stream: *mut usize) => cuStreamCreate(stream, 0);
     cudaStreamCreateWithFlags(stream: *mut usize, flags: u32) => cuStreamCreate(stream, flags);
     cudaStreamCreateWithPriority(stream: *mut usize, flags: u32, _: i32) => cuStreamCreate(stream, flags);
@@ -84,20 +92,37 @@ forward! {
     cudaThreadExchangeStreamCaptureMode(mode: *mut u32) => cuThreadExchangeStreamCaptureMode(mode);
     cudaStreamIsCapturing(stream: usize, state: *mut u32) => cuStreamIsCapturing(stream, state);
     cudaStreamGetCaptureInfo(on: usize, state: *mut u32, id: *mut u64) => cuStreamGetCaptureInfo_v3(on, state, id);
+    cudaStreamGetCaptureInfo_v2(on: usize, state: *mut u32, id: *mut u64) => cuStreamGetCaptureInfo_v2(on, state, id);
     cudaStreamBeginCapture(stream: usize, mode: u32) => cuStreamBeginCapture_v2(stream, mode);
     cudaStreamEndCapture(stream: usize, graph: usize) => cuStreamEndCapture(stream, graph as _);
     cudaGraphGetNodes(graph: usize, nodes: usize, count: *mut usize) => cuGraphGetNodes(graph as _, nodes, count);
     cudaGraphInstantiateWithFlags(out: usize, graph: usize) => cuGraphInstantiateWithFlags(out as _, graph as _, 0);
+    cudaGraphInstantiate(out: usize, graph: usize) => cuGraphInstantiateWithFlags(out as _, graph as _, 0);
     cudaGraphLaunch(runnable: usize, stream: usize) => cuGraphLaunch(runnable as _, stream);
     cudaGraphDestroy(graph: usize) => cuGraphDestroy(graph as _);
     cudaGraphExecDestroy(runnable: usize) => cuGraphExecDestroy(runnable as _);
 
     __cudaLaunchKernel(_: usize, _: Dimensions, _: Dimensions, _: usize, _: usize, stream: usize) => launch(stream);
+    cudaLaunchKernel(_: usize, _: Dimensions, _: Dimensions, _: usize, _: usize, stream: usize) => launch(stream);
     cudaLaunchKernelExC(configuration: &[usize; 5]) => launch(configuration[4]);
 }
 
 fn launch(stream: usize) -> u32 {
     enqueue(stream, || Ok(())).err().unwrap_or(0)
+}
+
+unsafe fn describe_device(
+    properties: *mut u8,
+    bytes: usize,
+    layout: [(usize, u32); 18],
+    device: i32,
+) -> Status {
+    properties.write_bytes(0, bytes);
+    for (offset, number) in layout {
+        properties.add(offset).cast::<i32>().write(attribute(number));
+    }
+    give(properties.add(TOTAL_MEMORY_OFFSET).cast(), OPTIONS.capacity_bytes)?;
+    status(cuDeviceGetName(properties.cast(), 256, device))
 }
 
 extern "C" fn not_supported() -> u32 {
@@ -116,31 +141,28 @@ export! {
         let function = find_function(name);
         give(out, if function.is_null() { not_supported as *mut c_void } else { function }).and(give(outcome, 0))
     }
+    fn cudaGetDriverEntryPoint(name: *const c_char, out: *mut *mut c_void, flags: u64, outcome: *mut u32) {
+        status(cudaGetDriverEntryPointByVersion(name, out, 0, flags, outcome))
+    }
 
     fn cudaGetDeviceCount(count: *mut i32) { give(count, OPTIONS.devices as i32) }
     fn cudaGetDevice(device: *mut i32) { give(device, current_or_first() as i32) }
     fn cudaSetDevice(device: i32) { ordinal(device).map(make_current) }
     fn cudaGetDeviceProperties(properties: *mut u8, device: i32) {
-        properties.write_bytes(0, DEVICE_PROPERTIES_BYTES);
-        for (offset, number) in DEVICE_PROPERTIES {
-            properties.add(offset).cast::<i32>().write(attribute(number));
-        }
-        give(properties.add(TOTAL_MEMORY_OFFSET).cast(), OPTIONS.capacity_bytes)?;
-        status(cuDeviceGetName(properties.cast(), 256, device))
+        describe_device(properties, DEVICE_PROPERTIES_BYTES, DEVICE_PROPERTIES, device)
+    }
+    fn cudaGetDeviceProperties_v2(properties: *mut u8, device: i32) {
+        let mut layout = DEVICE_PROPERTIES;
+        layout.iter_mut().rev().zip(LAST_OFFSETS_IN_CUDA_12.iter().rev()).for_each(|(field, &offset)| field.0 = offset);
+        describe_device(properties, DEVICE_PROPERTIES_BYTES_IN_CUDA_12, layout, device)
     }
     // `cudaPointerAttributes` starts with the kind of memory, 1 for pinned or 2 for a device's, and the device.
-    fn cudaPointerGetAttributes(attributes: *mut [u32; 22], address: u64) {
+    fn cudaPointerGetAttributes(attributes: *mut [u32; 6], address: u64) {
         let owner = with(|machine| machine.mapping_at(address)).map(|(.., device)| device as u32);
-        *attributes = [0; 22];
+        *attributes = [0; 6];
         let kind = if with(|machine| machine.is_pinned(address)) { 1 } else { 2 };
         give(attributes.cast(), owner.map_or([0, 0], |device| [kind, device]))
     }
-
-    // The handle is the segment's address, so only this process can open it.
-    fn cudaIpcGetMemHandle(handle: *mut [u64; 8], address: u64) { give(handle, [address, 0, 0, 0, 0, 0, 0, 0]) }
-    fn cudaIpcOpenMemHandle(address: *mut u64, handle: IpcHandle) { give(address, handle.0[0]) }
-    fn cudaIpcCloseMemHandle() { Ok(()) }
-    fn cudaIpcGetEventHandle(handle: *mut [u64; 8], event: u64) { give(handle, [event, 0, 0, 0, 0, 0, 0, 0]) }
 
     fn __cudaGetKernel(kernel: *mut usize, function: usize) { give(kernel, function) }
     fn __cudaPushCallConfiguration(_: Dimensions, _: Dimensions, _: usize, stream: usize) {

@@ -192,6 +192,12 @@ impl<S: Store> Machine<S> {
         Ok(())
     }
 
+    /// The size of a page that has not been released.
+    #[allow(dead_code, reason = "only the stand-in driver exports pages")]
+    pub fn page_bytes(&mut self, page: u64) -> Option<u64> {
+        self.memory.page(page).map(|physical| physical.bytes)
+    }
+
     /// The size and device of the plain allocation that starts at `address`.
     pub fn plain_allocation(&self, address: u64) -> Option<(u64, usize)> {
         let (bytes, mapping) = self.memory.mappings.get(address)?;
