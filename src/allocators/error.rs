@@ -81,7 +81,8 @@ impl fmt::Display for OutOfMemory {
         write!(
             f,
             "{} is allocated by cudapool, and {} is reserved by cudapool but unallocated \
-             (largest free block: {}).",
+             (largest free block: {}). To learn why, and what would cure it, give this message to `cudapool explain`. \
+             To see what holds the memory, start the job with `cudapool run --record run.pickle`.",
             Bytes(self.live_bytes),
             Bytes(self.held_bytes.saturating_sub(self.live_bytes)),
             Bytes(self.largest_free_block_bytes),

@@ -14,7 +14,9 @@ mod replay_options;
 mod report;
 #[cfg(unix)]
 mod run;
+mod run_summary;
 mod simulate;
+mod supervisor;
 mod tune;
 
 use std::ffi::OsString;

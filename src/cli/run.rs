@@ -1,28 +1,39 @@
 //! `cudapool run`: starts a program whose Python processes switch PyTorch to cudapool.
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use super::Exit;
+use super::{Exit, run_summary, supervisor};
 use crate::allocators::config::Config;
+use crate::front_ends::record_path;
+use crate::front_ends::run_report::{self, Report};
 
 /// Run a PyTorch job on cudapool, with no change to its code
 ///
 /// Every Python process that the command starts, such as torchrun's workers, switches when it imports torch.
-/// The exit code is the command's.
+/// At the end, a line for each device gives its peaks, its waste and its time in the driver. The exit code is the
+/// command's.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  cudapool run -- torchrun --nproc-per-node 8 train.py")]
 pub struct Arguments {
+    /// Record the job with its Python stacks, for `explain` and `compare`. Each rank adds its number to the name,
+    /// and an out-of-memory error writes a file of its own
+    #[arg(long, value_name = "PATH")]
+    record: Option<PathBuf>,
+    /// Print no figures and no warning at the end
+    #[arg(long, short)]
+    quiet: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-/// Returns only if the program could not be started.
+/// Returns only if the program could not be started. Otherwise this process ends as the program did.
 pub fn run(arguments: &Arguments) -> Result<Exit> {
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
     // Now rather than at the first allocation, which may be many minutes away.
@@ -44,7 +55,37 @@ pub fn run(arguments: &Arguments) -> Result<Exit> {
     let mut command = Command::new(program);
     command.args(rest).env("PYTHONPATH", std::env::join_paths(folders)?).env("CUDAPOOL_LIBRARY", library);
     super::forwarding::put_first(&mut command, &own_file)?;
-    Err(command.exec()).with_context(|| format!("cannot start {}", program.display()))
+    if let Some(path) = &arguments.record {
+        let path = writable(path).with_context(|| format!("cannot record to {}", path.display()))?;
+        command.env(record_path::RUN_VARIABLE, path);
+    }
+    let cannot_start = || format!("cannot start {}", program.display());
+    if arguments.quiet && arguments.record.is_none() {
+        return Err(command.exec()).with_context(cannot_start);
+    }
+
+    let folder = tempfile::tempdir()
+        .context("cannot make a folder for the job's figures: set TMPDIR, or use --quiet")?;
+    command.env(run_report::FOLDER_VARIABLE, path::absolute(folder.path())?);
+    let status = supervisor::wait_for(&mut command).with_context(cannot_start)?;
+    // The job's outcome matters more than a summary that cannot be read or printed.
+    let (reports, here) = (Report::read_all(folder.path()), std::env::current_dir().unwrap_or_default());
+    let summarise = if arguments.quiet { run_summary::next_steps } else { run_summary::lines };
+    for line in reports.iter().flat_map(|reports| summarise(reports, &here)) {
+        _ = writeln!(io::stderr(), "cudapool: {line}");
+    }
+    drop(folder);
+    supervisor::exit_like(status)
+}
+
+/// Found out now, and not when a job of days ends.
+fn writable(path: &Path) -> Result<PathBuf> {
+    let absolute = path::absolute(path)?;
+    if absolute.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        bail!("it is a folder; name a file, such as {}", path.join("run.pickle").display());
+    }
+    tempfile::tempfile_in(absolute.parent().unwrap_or(&absolute))?;
+    Ok(absolute)
 }
 
 /// The command is the package's `_native/cudapool`, or a checkout's `target/PROFILE/cudapool`.

@@ -1,9 +1,9 @@
 //! What the `record`, `report_leaks` and `debug` settings do to the process-wide allocators.
 
 use std::ops::Range;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{env, process};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use once_cell::sync::OnceCell;
 
@@ -16,13 +16,10 @@ use crate::allocators::interface::{
 use crate::device::Stream;
 use crate::device::kernels::Kernels;
 use crate::front_ends::service::{DEVICES_MAX, in_service};
+use crate::front_ends::{record_path, run_report};
 use crate::support::messages::{Level, say, stop_using_the_logger};
 use crate::tools::debug::DebugAllocator;
 use crate::tools::record::{Recorder, write_recordings};
-
-/// A variable of its own, because a path may hold the characters that separate settings.
-const SNAPSHOT_PATH_VARIABLE: &str = "CUDAPOOL_SNAPSHOT_PATH";
-const DEFAULT_SNAPSHOT_PATH: &str = "cudapool-{pid}.pickle";
 
 static DEVICES: [OnceCell<Diagnostics>; DEVICES_MAX] = [const { OnceCell::new() }; DEVICES_MAX];
 /// Set once any device records because of the setting.
@@ -64,16 +61,8 @@ pub(crate) fn install(
     if !config.record {
         return Ok(allocator);
     }
-    SNAPSHOT_PATH.get_or_init(snapshot_path);
+    SNAPSHOT_PATH.get_or_init(record_path::choose);
     Ok(Box::leak(Box::new(SnapshotOnFailure { inner: allocator })))
-}
-
-/// Absolute, so that the program may change its directory.
-fn snapshot_path() -> PathBuf {
-    let chosen = env::var_os(SNAPSHOT_PATH_VARIABLE).filter(|path| !path.is_empty());
-    let pattern = chosen.as_deref().map_or(DEFAULT_SNAPSHOT_PATH.into(), |path| path.to_string_lossy());
-    let path = pattern.replace("{pid}", &process::id().to_string());
-    path::absolute(&path).unwrap_or(path.into())
 }
 
 /// Nothing in a forked child or after a panic, where a lock may be held for ever.
@@ -85,14 +74,30 @@ fn devices_in_service() -> impl Iterator<Item = (usize, &'static Diagnostics)> {
         .filter_map(|(device, slot)| Some((device, slot.get()?)))
 }
 
-fn write_snapshot(path: &Path) {
+/// Returns whether it was written.
+fn write_snapshot(path: &Path, shows_failure: bool) -> bool {
     let recordings: Vec<_> = devices_in_service().map(|(_, device)| device.recorder.recording()).collect();
-    if !recordings.is_empty() {
-        match write_recordings(&recordings, path) {
-            Ok(()) => say(Level::Info, format_args!("wrote {}", path.display())),
-            Err(error) => say(Level::Error, error),
-        }
+    if recordings.is_empty() {
+        return false;
     }
+    let written = write_recordings(&recordings, path).inspect_err(|error| say(Level::Error, error)).is_ok();
+    if written {
+        say(Level::Info, format_args!("wrote {}", path.display()));
+        run_report::note_recording(path, shows_failure);
+    }
+    written
+}
+
+/// Writes the snapshot that is due at exit, unless that has been done, and returns its path.
+pub(crate) fn write_last_snapshot() -> Option<&'static Path> {
+    static IS_WRITTEN: AtomicBool = AtomicBool::new(false);
+    let path = SNAPSHOT_PATH.get()?;
+    (!IS_WRITTEN.swap(true, Ordering::Relaxed) && write_snapshot(path, false)).then_some(path)
+}
+
+/// Where running out of memory writes its snapshot, if it does.
+pub(crate) fn failure_snapshot_path() -> Option<PathBuf> {
+    Some(SNAPSHOT_PATH.get()?.with_extension("oom.pickle"))
 }
 
 extern "C" fn at_exit() {
@@ -105,9 +110,7 @@ extern "C" fn at_exit() {
             say(Level::Warn, format_args!("device {device} at exit: {}", diagnostics.recorder.leaks()));
         }
     }
-    if let Some(path) = SNAPSHOT_PATH.get() {
-        write_snapshot(path);
-    }
+    write_last_snapshot();
 }
 
 /// Writes the snapshot before the caller hears of a failure, and so before it unwinds and frees the evidence.
@@ -119,8 +122,8 @@ struct SnapshotOnFailure {
 impl Allocator for SnapshotOnFailure {
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
         self.inner.allocate(bytes, stream).inspect_err(|error| {
-            if let (Error::OutOfMemory(_), Some(path)) = (error, SNAPSHOT_PATH.get()) {
-                write_snapshot(&path.with_extension("oom.pickle"));
+            if let (Error::OutOfMemory(_), Some(path)) = (error, failure_snapshot_path()) {
+                write_snapshot(&path, true);
             }
         })
     }

@@ -12,6 +12,7 @@ use crate::allocators::interface::Allocator;
 use crate::allocators::pass_through::PassThrough;
 use crate::allocators::pool::Pool;
 use crate::front_ends::diagnostics::{self, Diagnostics};
+use crate::front_ends::run_report;
 pub(crate) use crate::front_ends::service::{DEVICES_MAX, Shutdown, check_in_service, shut_down};
 use crate::front_ends::service::{in_service, watch_for_forks};
 use crate::front_ends::setup::{ObserverMaker, Setup};
@@ -116,6 +117,7 @@ fn create_once(device: usize) -> Result<&'static dyn Allocator> {
     let config = setup.fix()?;
     let allocator = diagnostics::install(device, create(device, config.clone())?, &config)?;
     setup.observers_for(device).try_for_each(|observer| allocator.add_observer(observer))?;
+    run_report::note_device(device, allocator);
     CREATED.fetch_or(1 << device, Ordering::Release);
     Ok(*slot.get_or_init(|| allocator))
 }

@@ -9,8 +9,10 @@ pub mod global;
 pub mod host;
 #[cfg(unix)]
 pub mod interpose;
+pub mod record_path;
 pub mod regions;
 mod room;
+pub mod run_report;
 mod service;
 mod setup;
 #[cfg(unix)]

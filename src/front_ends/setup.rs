@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::allocators::config::{Config, Settings};
 use crate::allocators::error::Result;
 use crate::allocators::interface::Observer;
+use crate::front_ends::record_path;
 
 /// Makes the observer of the device with this ordinal.
 pub(crate) type ObserverMaker = Box<dyn Fn(usize) -> Arc<dyn Observer> + Send>;
@@ -42,6 +43,7 @@ impl Setup {
     /// The user's settings, with what the frameworks need.
     pub fn config(&self) -> Result<Config> {
         let mut config = self.users_config()?;
+        config.record |= record_path::is_asked_for_by_run();
         // An event for the whole context covers unknown streams, but spoils any capture that is under way.
         // Where one could begin unannounced, only PyTorch's own rule is safe for both.
         if self.has_cupy || (self.has_pytorch && config.check_streams) {
