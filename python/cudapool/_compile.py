@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -34,6 +35,12 @@ def cached_class() -> Path:
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not target.exists():
+                print(
+                    f"cudapool: compiling its allocator class for torch {torch.__version__}. This happens once, takes "
+                    f"about 20 seconds, and is kept in {target.parent}.",
+                    file=sys.stderr,
+                    flush=True,
+                )
                 with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
                     _compile(arguments, Path(scratch, target.name), torch.__version__).replace(target)
     except OSError as error:
@@ -42,6 +49,11 @@ def cached_class() -> Path:
             "Set CUDAPOOL_CACHE_DIR to a writable folder."
         ) from None
     return target
+
+
+def release(version: str) -> tuple[int, ...]:
+    """(2, 9) for "2.9.1+cu128"."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def _cache_dir() -> Path:
@@ -75,6 +87,8 @@ def _arguments() -> list[str]:
     headers = [torch_dir / "include", *_cuda_header_dirs(str(torch.version.cuda).partition(".")[0])]
     return [
         *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
+        "-fno-access-control",  # settings.hpp says why
+        f"-DCUDAPOOL_TORCH_MINOR={release(torch.__version__)[1]}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-isystem{folder}" for folder in headers),
         str(_library.NATIVE_DIR / "allocator.cpp"),

@@ -1,4 +1,9 @@
-"""libcudapool through ctypes. The declarations mirror the two headers in `_native`."""
+"""libcudapool through ctypes.
+
+The declarations mirror the two headers in `_native`, and `test_declarations.py` has a compiler check that they do.
+They are not generated: cffi would be the package's only dependency, and ctypesgen writes untyped code around a
+loader of its own.
+"""
 
 import ctypes
 import functools
@@ -58,6 +63,17 @@ class ScopeFigures(ctypes.Structure):
     ]
 
 
+class Settings(ctypes.Structure):
+    _fields_ = [
+        ("max_split_size", c_size_t),
+        ("garbage_collection_threshold", c_double),
+        ("expandable_segments", ctypes.c_bool),
+        ("is_expandable_by_request", ctypes.c_bool),
+        ("record_max_entries", c_uint64),
+        ("roundup_power2_divisions", ctypes.c_uint32 * 16),
+    ]
+
+
 TextSink = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -69,6 +85,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cudapool_region_end": (c_int,),
     "cudapool_sleep": (c_int, POINTER(c_char_p), c_size_t),
     "cudapool_wake": (c_int, POINTER(c_char_p), c_size_t),
+    "cudapool_enable_peer_access": (c_int, c_int, c_int),
+    "cudapool_internal_serve_cupy": (c_int,),
+    "cudapool_internal_get_settings": (c_int, POINTER(Settings), TextSink, c_void_p),
+    "cudapool_internal_apply_settings": (c_int, c_char_p),
+    "cudapool_internal_finish": (None, TextSink, c_void_p),
+    "cudapool_internal_get_failure_snapshot": (None, TextSink, c_void_p),
     "cudapool_internal_malloc": (c_void_p, c_size_t, c_int, c_void_p),
     "cudapool_internal_free": (None, c_void_p),
     "cudapool_internal_empty_cache": (c_int,),

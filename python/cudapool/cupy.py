@@ -10,9 +10,12 @@ from cudapool import _library, _memory
 
 __all__ = ["install"]
 
+_devices_in_use: set[int] = set()
+
 
 def install() -> None:
     """Serves CuPy's later allocations from cudapool, and empties CuPy's own cache. Earlier arrays stay valid."""
+    _library.check(_library.load().cudapool_internal_serve_cupy())
     # Bound now: arrays are still freed after the interpreter has cleared this module.
     free = _library.load().cudapool_internal_free
     cupy.cuda.set_allocator(cupy.cuda.PythonFunctionAllocator(_allocate, lambda address, _: free(address)).malloc)
@@ -20,6 +23,33 @@ def install() -> None:
     cupy.get_default_memory_pool().free_all_blocks()
     for kind in (cupy.cuda.Stream, cupy.cuda.ExternalStream):
         _report_ends_of_captures(kind)
+    _follow_peer_access()
+
+
+def _follow_peer_access() -> None:
+    """The runtime's peer access covers plain segments only. Pages need it granted."""
+    enable = cupy.cuda.runtime.deviceEnablePeerAccess
+
+    @functools.wraps(enable)
+    def enable_for_pages_too(owner: int) -> None:
+        _grant_access(owner, _current_device())
+        enable(owner)
+
+    cupy.cuda.runtime.deviceEnablePeerAccess = enable_for_pages_too
+
+
+@functools.cache
+def _add_device(device: int) -> None:
+    """CuPy's kernels also turn peer access on unasked, out of sight, when they get another device's array."""
+    _devices_in_use.add(device)
+    for other in tuple(_devices_in_use):
+        _grant_access(device, other)
+        _grant_access(other, device)
+
+
+def _grant_access(owner: int, accessor: int) -> None:
+    if owner != accessor and cupy.cuda.runtime.deviceCanAccessPeer(accessor, owner):
+        _library.check(_library.load().cudapool_enable_peer_access(owner, accessor))
 
 
 def _report_ends_of_captures(kind: Any) -> None:
@@ -37,6 +67,7 @@ def _report_ends_of_captures(kind: Any) -> None:
 
 
 def _allocate(size: int, device: int) -> int:
+    _add_device(device)
     stream = cupy.cuda.get_current_stream(device).ptr
     if address := _try_allocate(size, device, stream):
         return address

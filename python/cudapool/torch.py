@@ -3,11 +3,11 @@
 import ctypes
 import warnings
 
-from cudapool import _compile, _library, _memory
+from cudapool import _compile, _library, _memory, _record
 
 __all__ = ["install", "is_installed"]
 
-_TESTED_RELEASES = ((2, 11), (2, 16))
+_OLDEST_RELEASE, _NEWEST_RELEASE = (2, 9), (2, 16)
 
 
 def install() -> None:
@@ -16,7 +16,7 @@ def install() -> None:
     The first call for a PyTorch installation compiles a small C++ class, which takes some seconds.
 
     Raises:
-        RuntimeError: if CUDA is in use already, PyTorch is too old or lacks CUDA, or the class cannot be compiled.
+        RuntimeError: if CUDA is in use already, PyTorch is unsupported or lacks CUDA, or the class cannot be compiled.
     """
     # Imported here: under `cudapool run`, importing torch calls this function.
     import torch
@@ -33,38 +33,46 @@ def install() -> None:
         )
     _check_release(torch.__version__)
     _library.load()
-    switch = ctypes.CDLL(str(_compile.cached_class())).cudapool_torch_install
+    compiled = ctypes.CDLL(str(_compile.cached_class()))
+    switch = compiled.cudapool_torch_install
     switch.restype = ctypes.c_char_p
     if failure := switch():
         raise RuntimeError(f"PyTorch refused cudapool as its allocator: {failure.decode()}")
     _memory.current_device_getters.append(torch.cuda.current_device)
-    _warn_of_late_settings()
+    _follow_settings(compiled)
+    # Not now: the settings are read when CUDA starts.
+    torch.cuda._lazy_call(lambda: _record.start(compiled))  # type: ignore[no-untyped-call]
 
 
 def _check_release(version: str) -> None:
-    release = tuple(int(number) for number in version.split(".")[:2])
-    if release < _TESTED_RELEASES[0]:
-        raise RuntimeError(f"cudapool needs torch 2.11 or newer, and this is torch {version}.")
-    if release not in _TESTED_RELEASES:
-        tested = " and ".join(f"{major}.{minor}" for major, minor in _TESTED_RELEASES)
-        warnings.warn(f"cudapool has not been tested with torch {version}, only with {tested}.", stacklevel=3)
+    release = _compile.release(version)
+    supported = "torch {}.{} to {}.{}".format(*_OLDEST_RELEASE, *_NEWEST_RELEASE)
+    if release < _OLDEST_RELEASE or release[0] > _NEWEST_RELEASE[0]:
+        raise RuntimeError(f"cudapool supports {supported}, and this is torch {version}.")
+    if release > _NEWEST_RELEASE:
+        warnings.warn(f"cudapool has not been tested with torch {version}, only with {supported}.", stacklevel=3)
 
 
-def _warn_of_late_settings() -> None:
-    """PyTorch hands these settings to no allocator. Libraries set them as a hint, so an error would be too much."""
+def _follow_settings(compiled: ctypes.CDLL) -> None:
+    """PyTorch hands the settings that are changed while running to no allocator."""
     import torch
 
-    apply = torch._C._accelerator_setAllocatorSettings
+    def follow(name: str) -> None:
+        set_in_pytorch = getattr(torch._C, name)
 
-    def warn_and_apply(env: str) -> None:
-        warnings.warn(
-            f"cudapool does not support changing settings while running, and ignores {env!r}. "
-            "Put them in CUDAPOOL_ALLOC_CONF.",
-            stacklevel=2,
-        )
-        apply(env)
+        def set_in_both(env: str) -> None:
+            try:
+                # First, so that a bad string fails as it does without cudapool.
+                set_in_pytorch(env)
+                _library.check(_library.load().cudapool_internal_apply_settings(env.encode()))
+            finally:
+                compiled.cudapool_torch_settings_changed()
 
-    torch._C._accelerator_setAllocatorSettings = warn_and_apply
+        setattr(torch._C, name, set_in_both)
+
+    for name in ("_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_set_allocator_settings"):
+        if hasattr(torch._C, name):
+            follow(name)
 
 
 def is_installed() -> bool:

@@ -9,7 +9,9 @@ from support import DEVICE_BYTES, driver, violations
 
 if "libcuda" not in os.environ.get("LD_PRELOAD", ""):
     pytest.exit("These tests need the stand-in driver: tests/standin/run pytest", returncode=2)
-os.environ.update(STANDIN_DEVICES="2", STANDIN_MEMORY_BYTES=str(DEVICE_BYTES), CUDAPOOL_ALLOC_CONF="")
+os.environ.update(STANDIN_DEVICES="2", STANDIN_MEMORY_BYTES=str(DEVICE_BYTES), STANDIN_EXPORT="1")
+for name in ("CUDAPOOL_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "RANK"):
+    os.environ.pop(name, None)
 # Otherwise transformers looks for GPU kernels on the network.
 os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
 

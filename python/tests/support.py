@@ -1,8 +1,11 @@
 import ctypes
+import functools
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 MIB = 2**20
@@ -64,3 +67,86 @@ def run(*command, check=True, **variables):
 
 def python(code, **options):
     return run(sys.executable, "-c", code, **options)
+
+
+# It has torch imported and CUDA not yet started, so each process takes a fork and not seconds.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["torch", "pytest"])
+
+
+def start_process(function, *arguments, uses_cudapool=True, **variables):
+    """Runs a function of a test module in a process of its own, with these environment variables."""
+    process = processes.Process(target=_enter, args=(function, arguments, uses_cudapool, variables))
+    process.start()
+    return process
+
+
+def finish(process):
+    process.join(120)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def _enter(function, arguments, uses_cudapool, variables):
+    os.environ.update(variables)
+    if uses_cudapool:
+        import cudapool.torch
+
+        cudapool.torch.install()
+    function(*arguments)
+    assert violations() == []
+
+
+def in_own_process(**variables):
+    """For a test that needs other settings, or that changes the process for good."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def start(**fixtures):
+            finish(start_process(_call_undecorated, start, fixtures, **variables))
+
+        return start
+
+    return decorate
+
+
+def _call_undecorated(test, fixtures):
+    test.__wrapped__(**fixtures)
+
+
+class Counters(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_uint64) for name in ("held", "peak", "calls", "syncs", "waits", "nanos", "violations")]
+
+
+def counters():
+    driver.standin_counters.restype = Counters
+    return driver.standin_counters()
+
+
+def calls_of(function):
+    return driver.standin_calls(function.encode())
+
+
+def segment_of(tensor):
+    import torch
+
+    return next(s for s in torch.cuda.memory_snapshot() if 0 <= tensor.data_ptr() - s["address"] < s["total_size"])
+
+
+def has_ipc_handle(tensor):
+    return driver.cudaIpcGetMemHandle(ctypes.create_string_buffer(64), ctypes.c_void_p(tensor.data_ptr())) == 0
+
+
+def set_settings(text):
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        torch.cuda.memory._set_allocator_settings(text)
+
+
+def needs_torch(minor):
+    import pytest
+    import torch
+
+    return pytest.mark.skipif(torch.__version__ < f"2.{minor}", reason=f"PyTorch has this from 2.{minor}")

@@ -1,17 +1,20 @@
 """Real CuPy arrays and streams on the pool that PyTorch uses."""
 
 import ctypes
-import importlib
+import importlib.util
 import warnings
-from ctypes import c_int, c_size_t, c_ssize_t, c_uint, c_uint64, c_void_p, py_object
+from ctypes import c_int, c_size_t, c_ssize_t, c_uint, c_void_p, py_object
 
 import pytest
 import torch
-from support import MIB, MOST, acquire, driver, retire, use_and_free_most
+from support import MIB, MOST, acquire, calls_of, driver, in_own_process, retire, use, use_and_free_most
 
 import cudapool
 
-pytestmark = pytest.mark.usefixtures("pool")
+pytestmark = [
+    pytest.mark.usefixtures("installed"),
+    pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="CuPy is not installed"),
+]
 
 
 def call(name, *arguments):
@@ -40,6 +43,7 @@ RUNTIME = {
     "streamBeginCapture": lambda stream, *_: call("cudaStreamBeginCapture", c_void_p(stream), 2),
     "streamEndCapture": lambda stream, _: call("cudaStreamEndCapture", c_void_p(stream), ctypes.byref(c_void_p())) or 0,
     "graphInstantiate": lambda *_: 0,
+    "deviceCanAccessPeer": lambda *_: 1,
     "memcpy": copy,
 }
 C_TYPES = {"int": c_int, "unsigned int": c_uint, "intptr_t": c_ssize_t, "size_t": c_size_t, "PyObject *": py_object}
@@ -55,9 +59,10 @@ def replace_in_table(table, name, function):
     set_pointer(table[name], ctypes.cast(callback, c_void_p))
 
 
-@pytest.fixture(scope="module")
-def cupy():
-    table = pytest.importorskip("cupy_backends.cuda.api.runtime").__pyx_capi__
+def start_cupy():
+    """Installing it changes how PyTorch's streams share memory, so each test has a process of its own."""
+    torch.cuda.init()
+    table = importlib.import_module("cupy_backends.cuda.api.runtime").__pyx_capi__
     for name, function in RUNTIME.items():
         replace_in_table(table, name, function)
     with warnings.catch_warnings():
@@ -66,7 +71,9 @@ def cupy():
     return importlib.import_module("cupy")
 
 
-def test_arrays_come_from_the_pool_of_pytorch(cupy):
+@in_own_process()
+def test_arrays_come_from_the_pool_of_pytorch():
+    cupy = start_cupy()
     array, source, copied = cupy.empty(MOST, "uint8"), ctypes.create_string_buffer(b"intact"), bytes(6)
     assert torch.cuda.memory_allocated() == cudapool.metrics()["live_bytes"] == MOST
     array.data.copy_from_host(ctypes.addressof(source), 6)
@@ -77,7 +84,9 @@ def test_arrays_come_from_the_pool_of_pytorch(cupy):
     assert torch.cuda.max_memory_reserved() < 1.1 * MOST
 
 
-def test_an_array_may_outlive_its_stream_object(cupy):
+@in_own_process()
+def test_an_array_may_outlive_its_stream_object():
+    cupy = start_cupy()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         array = cupy.empty(MOST, "uint8")
     acquire(array.data.ptr, MOST, stream.ptr)
@@ -86,24 +95,24 @@ def test_an_array_may_outlive_its_stream_object(cupy):
     use_and_free_most(torch.cuda.current_stream())
 
 
-def test_memory_used_in_a_capture_stays_mapped_and_the_rest_can_be_released(cupy):
-    state, capture = c_int(), c_uint64()
+@in_own_process()
+def test_memory_used_in_a_capture_stays_mapped_and_the_rest_can_be_released():
+    cupy = start_cupy()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         cupy.empty(MOST, "uint8")
         stream.begin_capture()
         address = cupy.empty(MIB, "uint8").data.ptr
-        call("cudaStreamGetCaptureInfo", c_void_p(stream.ptr), ctypes.byref(state), ctypes.byref(capture))
         stream.end_capture()
     del stream
     cudapool.empty_cache()
     assert cudapool.metrics()["reserved_bytes"] == 2 * MIB
     acquire(address, MIB)
     retire(address)
-    # Nothing tells the pool that such a graph has gone, and later tests expect nothing held.
-    torch._C._cuda_releasePool(0, (2**64 - 1, capture.value))
 
 
-def test_out_of_memory_is_the_error_of_cupy_and_comes_after_collecting_garbage(cupy):
+@in_own_process()
+def test_out_of_memory_is_the_error_of_cupy_and_comes_after_collecting_garbage():
+    cupy = start_cupy()
     cycle = [cupy.empty(MOST, "uint8")]
     cycle.append(cycle)
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError) as caught:
@@ -111,3 +120,31 @@ def test_out_of_memory_is_the_error_of_cupy_and_comes_after_collecting_garbage(c
     assert "1.25 GiB is allocated by cudapool" in str(caught.value.__cause__)
     del cycle
     assert cupy.empty(MOST, "uint8").data.ptr != 0
+
+
+@in_own_process(STANDIN_LAG="5000")
+def test_beside_cupy_a_silent_reader_is_waited_for_with_no_event_that_could_spoil_a_capture():
+    owner, reader = torch.cuda.Stream(), torch.cuda.Stream()
+    use_and_free_most(owner)
+    cupy = start_cupy()
+    with cupy.cuda.ExternalStream(owner.cuda_stream):
+        array = cupy.empty(MOST, "uint8")
+    acquire(array.data.ptr, MOST, owner.cuda_stream)
+    reader.wait_stream(owner)
+    use(array.data.ptr, reader.cuda_stream)
+    retire(array.data.ptr)
+    del array
+    owner.synchronize()
+    use_and_free_most(torch.cuda.current_stream())
+    assert calls_of("cuCtxRecordEvent") == 0
+
+
+@in_own_process()
+def test_a_device_reaches_the_arrays_of_another():
+    cupy = start_cupy()
+    near = cupy.empty(MIB, "uint8")
+    call("cudaSetDevice", 1)
+    far = cupy.empty(MIB, "uint8")
+    for array, accessor in ((near, 1), (far, 0)):
+        call("cudaSetDevice", accessor)
+        acquire(array.data.ptr, MIB)

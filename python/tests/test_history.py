@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import COMMAND, MIB, MOST, block, run
+from support import COMMAND, MIB, MOST, block, needs_torch, run, segment_of
 from torch.cuda import _memory_viz, memory
 
 pytestmark = pytest.mark.usefixtures("pool")
@@ -45,6 +45,7 @@ def test_a_dump_has_python_stacks_and_opens_in_both_viewers(tmp_path):
     assert replay["fits"] and replay["peak_live_bytes"] == 48 * MIB
 
 
+@needs_torch(11)
 def test_the_history_is_bounded_filtered_and_cleared():
     memory._record_memory_history(max_entries=6, context=None, skip_actions=["free_requested"])
     for size in range(1, 50):
@@ -57,6 +58,7 @@ def test_the_history_is_bounded_filtered_and_cleared():
     assert events() == [] and not torch._C._cuda_isHistoryEnabled()
 
 
+@needs_torch(10)
 def test_metadata_failures_and_devices_are_recorded():
     memory._record_memory_history(context="alloc", stacks="python")
     memory._set_memory_metadata("forward")
@@ -78,3 +80,44 @@ def test_backward_records_from_its_own_thread():
     weight = torch.empty(MIB, device="cuda", requires_grad=True)
     (weight * 2).sum().backward()
     assert weight.grad.data_ptr() in [e["addr"] for e in events() if e["action"] == "alloc"]
+
+
+def names(item):
+    return [frame["name"] for frame in item.get("frames", [])]
+
+
+def test_a_segment_and_a_live_block_keep_their_stacks_between_recordings():
+    memory._record_memory_history(stacks="python")
+    kept, freed = make_activation(), make_activation()
+    memory._record_memory_history(None)
+    address = freed.data_ptr()
+    del freed
+    successor = block(5 * MIB)
+    memory._record_memory_history(stacks="python")
+    blocks = {each["address"]: each for each in segment_of(kept)["blocks"]}
+    assert "make_activation" in names(segment_of(kept)) and "make_activation" in names(blocks[kept.data_ptr()])
+    assert successor.data_ptr() == address and names(blocks[address]) == []
+
+
+@pytest.mark.parametrize(("context", "culprit"), [("all", "empty_cache"), ("alloc", "make_activation")])
+def test_memory_that_goes_back_has_a_stack(context, culprit):
+    memory._record_memory_history(context=context, stacks="python")
+    make_activation()
+    torch.cuda.empty_cache()
+    assert culprit in names(next(e for e in events() if e["action"] == "segment_unmap"))
+
+
+def test_entries_keep_the_stacks_that_they_were_recorded_with():
+    for context in ("alloc", "state"):
+        memory._record_memory_history(context=context, stacks="python")
+        make_activation()
+    assert [bool(names(e)) for e in events() if e["action"] == "alloc"] == [True, False]
+
+
+def test_record_function_leaves_annotations():
+    memory._record_memory_history(global_record_annotations=True)
+    with torch.profiler.record_function("## forward ##"):
+        block(1)
+    notes = memory._snapshot()["external_annotations"]
+    assert [(note["stage"], note["name"]) for note in notes] == [("START", "## forward ##"), ("END", "## forward ##")]
+    assert notes[0]["time_us"] <= events()[-1]["time_us"] <= notes[1]["time_us"]

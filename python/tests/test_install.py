@@ -1,12 +1,9 @@
-"""Installing, compiling, and `cudapool run`. Each case needs a process of its own."""
+"""Installing and compiling. Each case needs a process of its own."""
 
 import concurrent.futures
-import sys
 
-import pytest
-from support import COMMAND, python, run
+from support import python
 
-import cudapool
 from cudapool import _compile
 
 
@@ -23,11 +20,11 @@ fails("Set CUDAPOOL_CACHE_DIR")
 os.environ.update(CUDAPOOL_CACHE_DIR="{tmp_path}", CXX="no-such-compiler")
 fails(r"needs a C\\+\\+ compiler .* `no-such-compiler` was not found")
 os.environ.update(CXX="false")
-torch.__version__ = "9.9.0"
-with pytest.warns(UserWarning, match="not been tested with torch 9.9.0"):
-    fails("could not compile its allocator class against torch 9.9.0")
-torch.__version__ = "2.9.1+cu128"
-fails("needs torch 2.11 or newer")
+torch.__version__ = "2.99.0a0+git"
+with pytest.warns(UserWarning, match="not been tested with torch 2.99"):
+    fails("could not compile its allocator class against torch 2.99")
+for torch.__version__ in ("2.8.0+cu128", "3.0.0"):
+    fails("supports torch 2.9 to 2.16, and this is torch [23]")
 torch.cuda.init()
 fails("too late")
 torch.version.cuda = None
@@ -36,7 +33,7 @@ fails("needs a CUDA build")
     python(code)
 
 
-def test_eight_ranks_compile_once_and_never_see_half_a_file(tmp_path, monkeypatch):
+def test_eight_ranks_compile_once_and_never_see_half_a_file(tmp_path, monkeypatch, capsys):
     compiler = tmp_path / "c++"
     compiler.write_text(
         f'#!/bin/bash\necho >> {tmp_path}/runs\necho half > "${{@: -1}}"\nsleep 0.3\necho whole > "${{@: -1}}"\n'
@@ -48,6 +45,7 @@ def test_eight_ranks_compile_once_and_never_see_half_a_file(tmp_path, monkeypatc
     with concurrent.futures.ThreadPoolExecutor(8) as ranks:
         seen = list(ranks.map(lambda _: _compile.cached_class().read_text(), range(8)))
     assert seen == ["whole\n"] * 8 and (tmp_path / "runs").read_text() == "\n"
+    assert capsys.readouterr().err.count("cudapool: compiling its allocator class for torch") == 1
 
 
 def test_settings_are_read_at_first_use_and_a_forked_child_and_the_exit_are_quiet():
@@ -71,53 +69,5 @@ assert os.wait()[1] == 0
 with torch.cuda.graph(graph):
     captured = kept[0] + 1
 """
+    _compile.cached_class()
     assert "cudapool" not in python(code).stderr
-
-
-def test_run_leaves_other_programs_alone(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("MARK = 'their sitecustomize'")
-    code = """
-import importlib.util, sys
-assert importlib.util.find_spec("torch") and not {"torch", "cudapool"} & set(sys.modules)
-import cudapool.torch
-assert "torch" not in sys.modules
-print(sys.modules["sitecustomize"].MARK)
-print(cudapool.__file__, sys.argv[1:])
-sys.exit(7)
-"""
-    result = run(COMMAND, "run", "--", sys.executable, "-c", code, "--help", "a b", check=False, PYTHONPATH=tmp_path)
-    assert (result.returncode, result.stderr) == (7, "")
-    assert result.stdout == f"their sitecustomize\n{cudapool.__file__} ['--help', 'a b']\n"
-
-
-@pytest.mark.parametrize(
-    ("command", "variables", "message"),
-    [
-        (["no-such-program"], {}, "cannot start no-such-program"),
-        ([sys.executable, "-I", "train.py"], {}, "with `-I` Python would not load cudapool"),
-        (["true"], {"CUDAPOOL_ALLOC_CONF": "max_wast:0.1"}, "max_waste"),
-    ],
-)
-def test_run_refuses_what_cannot_work(command, variables, message):
-    result = run(COMMAND, "run", "--", *command, check=False, **variables)
-    assert result.returncode == 2 and message in result.stderr
-
-
-def test_run_reaches_the_workers_of_torchrun(tmp_path):
-    (script := tmp_path / "train.py").write_text("""
-import os, sys, torch, torch.distributed as dist
-torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("gloo")
-total = torch.tensor([dist.get_rank() + 1.0]).cuda()
-dist.all_reduce(total)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
-model(torch.empty(8, 64, device="cuda")).sum().backward()
-import cudapool.torch
-cudapool.torch.install()
-sys.stdout.write(f"{torch.cuda.get_allocator_backend()} {total.item()} {cudapool.metrics()['live_blocks'] > 2}\\n")
-dist.destroy_process_group()
-""")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    result = run(COMMAND, "run", "--", *launcher, *meeting, script, GLOO_SOCKET_IFNAME="lo")
-    assert result.stdout.splitlines() == ["cudapool 3.0 True"] * 2

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEVICE_BYTES, MIB, MOST, block
+from support import DEVICE_BYTES, MIB, MOST, block, counters, in_own_process, set_settings
 
 import cudapool
 
@@ -59,20 +59,19 @@ def test_out_of_memory_has_our_figures_and_the_next_allocation_succeeds():
     message = str(caught.value)
     assert message.startswith("CUDA out of memory. Tried to allocate 1.25 GiB.")
     assert "1.25 GiB is allocated by cudapool" in message
+    assert message.splitlines()[0].endswith("`cudapool run --record run.pickle`.")
     assert seen == [(0, MOST, DEVICE_BYTES, torch.cuda.mem_get_info()[0])]
     assert torch.cuda.memory_stats()["num_ooms"] == 1
     assert block(100 * MIB).data_ptr() != 0
 
 
 def test_a_size_beyond_any_device_is_out_of_memory():
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.OutOfMemoryError, match="more than 1EB"):
         block(2**62)
 
 
 def test_accelerate_finds_a_batch_size():
-    from accelerate.utils import find_executable_batch_size
-
-    @find_executable_batch_size(starting_batch_size=16)
+    @pytest.importorskip("accelerate.utils").find_executable_batch_size(starting_batch_size=16)
     def train(batch_size):
         block(batch_size * 200 * MIB)
         return batch_size
@@ -134,22 +133,82 @@ def test_the_profiler_sees_allocations_and_frees():
     assert sorted(filter(None, changes)) == [-3 * MIB, 3 * MIB]
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda: torch.cuda.caching_allocator_enable(False),
-        lambda: torch.cuda.MemPool(use_on_oom=True),
-        lambda: torch.cuda.MemPool(no_split=True),
-        lambda: block(1).record_stream(torch.cuda.Stream(1)),
-        lambda: block(1).untyped_storage()._share_cuda_(),
-    ],
-    ids=["caching off", "use_on_oom", "no_split", "stream of another device", "sharing pages"],
-)
-def test_what_is_unsupported_says_so(call):
-    with pytest.raises(NotImplementedError, match="cudapool does not support"):
-        call()
+def test_a_bad_free_raises_and_changes_nothing():
+    freed, kept = torch.cuda.caching_allocator_alloc(1024), block(4096)
+    torch.cuda.caching_allocator_delete(freed)
+    for address in (freed, kept.data_ptr() + 512, 0x1000):
+        with pytest.raises(RuntimeError, match="not a live allocation"):
+            torch.cuda.caching_allocator_delete(address)
+    assert torch.cuda.memory_allocated() == 4096
 
 
-def test_settings_changed_while_running_draw_a_warning():
-    with pytest.warns(UserWarning, match="ignores 'expandable_segments:False'"):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+def test_the_active_peak_leaves_out_frees_that_have_finished():
+    side = torch.cuda.Stream()
+    block(MOST)
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(16):
+        block(64 * MIB).record_stream(side)
+        torch.cuda.synchronize()
+    stats = torch.cuda.memory_stats()
+    assert stats["active_bytes.all.peak"] == stats["requested_bytes.all.peak"] == 64 * MIB
+
+
+@in_own_process(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:False")
+def test_the_peak_of_split_memory_is_a_running_figure():
+    block(512 * MIB)
+    block(2 * MIB)
+    stats = torch.cuda.memory_stats()
+    assert (stats["inactive_split_bytes.all.peak"], stats["inactive_split_bytes.all.current"]) == (510 * MIB, 0)
+
+
+def test_empty_cache_with_nothing_to_release_does_not_wait():
+    _kept = block(64 * MIB)
+    torch.cuda.empty_cache()
+    torch.cuda.Event().record()
+    before = counters().syncs
+    torch.cuda.empty_cache()
+    assert counters().syncs == before
+
+
+@in_own_process(STANDIN_MEMORY_BYTES="25386352640")
+def test_a_fraction_that_means_n_mib_admits_n_mib():
+    for size in range(20 * MIB, 420 * MIB, 2 * MIB):
+        torch.cuda.set_per_process_memory_fraction(size / 25386352640)
+        block(size)
+        torch.cuda.empty_cache()
+
+
+@in_own_process()
+def test_placement_settings_change_while_running_and_a_bad_string_changes_nothing():
+    def rounded(size):
+        _kept = block(size)
+        return torch.cuda.memory_allocated()
+
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    set_settings("roundup_power2_divisions:4")
+    with pytest.raises((RuntimeError, ValueError), match="no_such_key"):
+        set_settings("no_such_key:1")
+    assert rounded(70 * MIB) == 80 * MIB
+    set_settings("")
+    assert (rounded(70 * MIB), torch.cuda.get_per_process_memory_fraction()) == (70 * MIB, 0.5)
+
+
+def test_caching_can_be_turned_off_and_on_while_running():
+    cached, graph = block(MIB), torch.cuda.CUDAGraph()
+    cached_raw, held = torch.cuda.caching_allocator_alloc(512), counters().held
+    torch.cuda.caching_allocator_enable(False)
+    try:
+        tensor, raw = block(64 * MIB), torch.cuda.caching_allocator_alloc(2 * MIB)
+        assert (counters().held - held, torch.cuda.memory_allocated()) == (66 * MIB, MIB + 512)
+        tensor.record_stream(torch.cuda.Stream())
+        torch.cuda.caching_allocator_delete(cached_raw)
+        with pytest.raises(torch.OutOfMemoryError):
+            block(2 * MOST)
+        with torch.cuda.graph(graph):
+            del tensor
+            _output = cached + 1
+        held = counters().held
+    finally:
+        torch.cuda.caching_allocator_enable(True)
+    torch.cuda.caching_allocator_delete(raw)
+    assert counters().held == held - 2 * MIB < 64 * MIB

@@ -1,19 +1,25 @@
-"""Streams, graphs, private pools and several devices."""
+"""Streams and several devices."""
 
-import ctypes
-import threading
-import types
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import MIB, MOST, acquire, block, driver, retire, use, use_and_free_most
+from support import (
+    MIB,
+    MOST,
+    acquire,
+    block,
+    calls_of,
+    driver,
+    in_own_process,
+    retire,
+    set_settings,
+    use,
+    use_and_free_most,
+)
 
 pytestmark = pytest.mark.usefixtures("pool")
-
-
-def pool_of(tensor):
-    inside = [s for s in torch.cuda.memory_snapshot() if 0 <= tensor.data_ptr() - s["address"] < s["total_size"]]
-    return tuple(inside[0]["segment_pool_id"])
 
 
 def test_streams_share_memory_in_order():
@@ -49,140 +55,58 @@ def test_an_external_stream_may_be_destroyed_without_notice(foreign_stream):
     use_and_free_most(torch.cuda.current_stream())
 
 
-def test_a_graph_keeps_its_memory_until_it_is_destroyed():
-    graph, source = torch.cuda.CUDAGraph(), block(64 * MIB)
-    with torch.cuda.graph(graph):
-        scratch = source + 1
-        scratch_address, result = scratch.data_ptr(), scratch * 2
-        del scratch
-    assert pool_of(result) == graph.pool() != pool_of(source)
+@pytest.mark.parametrize("settings", ["", "expandable_segments:False"])
+@in_own_process(STANDIN_LAG="5000")
+def test_a_reader_that_neither_allocates_nor_is_recorded_is_waited_for(settings):
+    """As FSDP2 and vLLM do: the owner would wait for the reader only before its own next allocation."""
+    set_settings(settings)
+    owner, reader, other = (torch.cuda.Stream() for _ in range(3))
+    for then in (lambda: use_and_free_most(other), torch.cuda.empty_cache) * 2:
+        with torch.cuda.stream(owner):
+            tensor = block(MOST)
+        acquire(tensor.data_ptr(), MOST, owner.cuda_stream)
+        reader.wait_stream(owner)
+        use(tensor.data_ptr(), reader.cuda_stream)
+        retire(tensor.data_ptr())
+        del tensor
+        owner.synchronize()
+        then()
 
-    torch.cuda.empty_cache()
-    other = block(MOST)
-    acquire(other.data_ptr(), MOST)
-    # A replay writes here, so this must still be mapped, and no other tensor's memory.
-    acquire(scratch_address, 64 * MIB)
+
+@pytest.mark.parametrize("mode", ["global", "thread_local", "relaxed"])
+@in_own_process()
+def test_no_capture_is_spoilt_by_streams_that_share_memory_meanwhile(mode):
+    def take_turns(size):
+        for stream in (first, second) * 3:
+            with torch.cuda.stream(stream):
+                block(size)
+
+    first, second, graph = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    take_turns(MOST)
+    events_before = calls_of("cuCtxRecordEvent")
+    assert events_before > 0, "these streams should have shared memory"
+    with torch.cuda.graph(graph, capture_error_mode=mode), ThreadPoolExecutor(1) as elsewhere:
+        events_before = calls_of("cuCtxRecordEvent")
+        block(64 * MIB).zero_()
+        elsewhere.submit(take_turns, 300 * MIB).result()
+        # Not even to avoid failing.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            elsewhere.submit(take_turns, MOST).result()
+        block(128 * MIB).zero_()
+    assert calls_of("cuCtxRecordEvent") == events_before
     graph.replay()
-    retire(scratch_address), retire(other.data_ptr())
-
-    del graph, source, result, other
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() <= 2 * MIB
 
 
-def test_graphs_share_a_pool_and_may_fork_streams():
-    handle, side, graphs = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), []
-    for _ in range(3):
-        graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[-1], pool=handle):
-            main, large = torch.cuda.current_stream(), block(MOST)
-            side.wait_stream(main)
-            with torch.cuda.stream(side):
-                forked = block(MIB) + 1
-            main.wait_stream(side)
-            forked.record_stream(main)
-            del large
-        assert pool_of(forked) == handle
-
-
-def test_make_graphed_callables():
-    layer, batch = torch.nn.Linear(64, 64).cuda(), torch.empty(8, 64, device="cuda", requires_grad=True)
-    torch.cuda.make_graphed_callables(layer, (batch,))(batch).sum().backward()
-    assert layer.weight.grad.shape == (64, 64)
-
-
-def test_torch_compile_records_a_branch_after_replaying_its_trunk():
-    from torch._inductor import config, cudagraph_trees
-
-    trunk = torch.compile(lambda x: ((x + 1) * 2, x.repeat(3)), backend="cudagraphs")
-    branches = [torch.compile(step, backend="cudagraphs") for step in (lambda x: x * 3 + 1, lambda x: x.repeat(2))]
-    source = torch.empty(MIB, device="cuda")
-    # With this setting PyTorch compares the pool's live blocks with its own tensors at each step.
-    with config.patch({"triton.slow_path_cudagraph_asserts": True}), torch.no_grad():
-        for branch in branches:
-            for _ in range(3):
-                torch.compiler.cudagraph_mark_step_begin()
-                first, second = trunk(source)
-                result = branch(first)
-                assert len({first.data_ptr(), second.data_ptr(), result.data_ptr()}) == 3
-                del first, second, result
-    assert cudagraph_trees.get_container(0).tree_manager.debug_checkpointing_counter > 0
-    torch.compiler.reset()
-
-
-def test_a_mem_pool_serves_its_thread_and_keeps_its_memory():
-    pool, from_thread = torch.cuda.MemPool(), []
-    with torch.cuda.use_mem_pool(pool):
-        inside = block(32 * MIB)
-        thread = threading.Thread(target=lambda: from_thread.append(block(MIB)))
-        thread.start(), thread.join()
-        assert pool.use_count() == 2
-    assert (pool_of(inside), pool_of(from_thread.pop()), pool.use_count()) == (pool.id, (0, 0), 1)
-    assert [segment["allocated_size"] for segment in pool.snapshot()] == [32 * MIB]
-    del inside
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() == 32 * MIB
-    del pool
-    assert torch.cuda.memory_reserved() == 0
-
-
-@pytest.fixture
-def own_allocator():
-    """An allocator for a MemPool, with its live segments and a hook that runs before each new one."""
-    state = types.SimpleNamespace(live={}, before_allocating=lambda: None)
-
-    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
-    def allocate(size, _device, _stream):
-        state.before_allocating()
-        address = ctypes.c_void_p()
-        if driver.cudaMalloc(ctypes.byref(address), ctypes.c_size_t(size)) == 0:
-            state.live[address.value] = size
-        return address.value
-
-    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
-    def free(address, *_):
-        driver.cudaFree(ctypes.c_void_p(address))
-        del state.live[address]
-
-    state.handle = torch._C._cuda_customAllocator(*(ctypes.cast(f, ctypes.c_void_p).value for f in (allocate, free)))
-    yield state
-
-
-def test_a_mem_pool_with_its_own_allocator(own_allocator):
-    pool = torch.cuda.MemPool(own_allocator.handle)
-    with torch.cuda.use_mem_pool(pool):
-        tensor = block(32 * MIB)
-        with pytest.raises(torch.OutOfMemoryError):
-            block(MOST), block(MOST)
-    assert own_allocator.live[tensor.data_ptr()] == 32 * MIB
-    del tensor, pool
-    assert own_allocator.live == {}
-
-
-def test_a_free_finds_its_device_while_another_is_busy(own_allocator):
-    doomed = [block(MIB, "cuda:1")]
-    freeing = threading.Thread(target=doomed.clear)
-    # This runs under the lock of device 0, which a new thread asks first.
-    own_allocator.before_allocating = lambda: (freeing.start(), freeing.join(0.05))
-    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(own_allocator.handle)):
-        block(MIB)
-    freeing.join()
-    del pool
-    assert torch.cuda.memory_allocated(1) == 0
-
-
-def test_a_tensor_of_a_mem_pool_can_be_shared():
-    with torch.cuda.use_mem_pool(_pool := torch.cuda.MemPool()):
-        _first, sent = block(4096), torch.arange(100, dtype=torch.uint8).cuda()
-    # The stand-in opens handles only in the process that made them, and has no events for this.
-    *description, _event, _ = sent.untyped_storage()._share_cuda_()
-    received = torch.UntypedStorage._new_shared_cuda(*description, b"", False)
-    assert received.data_ptr() == sent.data_ptr() and received.cpu().tolist() == list(range(100))
-    del _first, sent
-    assert torch.cuda.memory_allocated() == 512
-    del received
-    torch.cuda.ipc_collect()
-    assert torch.cuda.memory_allocated() == 0
+def test_record_stream_with_a_stream_of_another_device():
+    reader, tensor = torch.cuda.Stream(1), block(MOST)
+    with torch.cuda.stream(reader):
+        block(1, "cuda:1").zero_()
+    tensor.record_stream(reader)
+    del tensor
+    assert not reader.query()
+    block(MOST)
+    torch.cuda.current_stream(0).synchronize()
+    assert reader.query()
 
 
 def test_copies_between_devices():

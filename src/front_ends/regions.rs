@@ -5,7 +5,7 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 
 use crate::allocators::error::Result;
-use crate::allocators::interface::{Allocator, PoolId, PoolScope};
+use crate::allocators::interface::{Allocator, PoolId, PoolMemory, PoolScope};
 use crate::device::CudaDevice;
 use crate::front_ends::global::{self, global};
 use crate::front_ends::service::{check_in_service, watch_for_forks};
@@ -60,12 +60,15 @@ pub(crate) fn leave() -> Result<()> {
 }
 
 /// [`Allocator::begin_pool`] for a graph capture. A pool that is new, on a thread inside a region, sleeps with it.
-pub(crate) fn begin_capture(device: usize, id: PoolId, scope: PoolScope) -> Result<()> {
+pub(crate) fn begin_capture(
+    device: usize,
+    id: PoolId,
+    otherwise: PoolMemory,
+    scope: PoolScope,
+) -> Result<()> {
     let allocator = global(device)?;
-    let Some(memory) = REGIONS.get().and_then(|regions| regions.current_memory(device)) else {
-        return allocator.begin_pool(id, scope);
-    };
-    allocator.retain_pool(id, memory)?;
+    let of_region = REGIONS.get().and_then(|regions| regions.current_memory(device));
+    allocator.retain_pool(id, of_region.unwrap_or(otherwise))?;
     allocator.begin_pool(id, scope).and(allocator.release_pool(id))
 }
 

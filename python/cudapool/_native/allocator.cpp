@@ -1,5 +1,6 @@
-// PyTorch's allocator interface, forwarded to libcudapool. It holds no policy, no lock and no map.
-// The layout of the base class changes between releases, so this is compiled against the installed torch.
+// PyTorch's allocator interface, forwarded to libcudapool. It holds no policy.
+// The base class changes between releases, so this is compiled against the installed torch. A method without
+// `override` is missing from some of them, or has another signature there.
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -9,37 +10,16 @@
 
 #include "blocks.hpp"
 #include "glue.hpp"
+#include "history.hpp"
 #include "host.hpp"
+#include "pools.hpp"
 #include "reports.hpp"
+#include "settings.hpp"
+#include "sharing.hpp"
+#include "uncached.hpp"
 
 namespace cudapool {
 namespace {
-
-using c10::MempoolId_t;
-using torch_alloc::CUDAAllocator;
-
-// The segments of a MemPool that brings its own allocator, such as ncclMemAlloc.
-cudapool_internal_source segment_source(std::shared_ptr<CUDAAllocator> source, DeviceIndex device) {
-  using Source = std::pair<std::shared_ptr<CUDAAllocator>, DeviceIndex>;
-  return {{new Source(std::move(source), device), [](void* data) { delete static_cast<Source*>(data); }},
-          [](void* data, size_t size, cudaStream_t stream) noexcept -> void* {
-            try {
-              const auto& [allocator, device] = *static_cast<Source*>(data);
-              const c10::cuda::CUDAGuard guard(device);
-              return allocator->raw_alloc_with_stream(size, stream);
-            } catch (const std::exception& error) {
-              fprintf(stderr, "cudapool: a MemPool's allocator failed: %s\n", error.what());
-              return nullptr;
-            }
-          },
-          [](void* data, void* pointer) noexcept {
-            try {
-              static_cast<Source*>(data)->first->raw_delete(pointer);
-            } catch (const std::exception& error) {
-              fprintf(stderr, "cudapool: a MemPool's allocator failed to free: %s\n", error.what());
-            }
-          }};
-}
 
 struct Checkpoint final : torch_alloc::AllocatorState {
   using Blocks = std::vector<std::pair<void*, size_t>>;  // live ones, with their requested sizes
@@ -53,11 +33,13 @@ class Allocator final : public CUDAAllocator {
   explicit Allocator(CUDAAllocator* replaced) : replaced_(replaced) {}
 
   std::string name() override { return "cudapool"; }
+  bool initialized() override { return device_count_ > 0; }
+
   void init(int device_count) override {
     device_count_ = device_count;
+    publish_expandable_segments();
     HostAllocator::install_if_wanted();  // a script may have set the variable after the switch
   }
-  bool initialized() override { return device_count_ > 0; }
 
   // Blocks
 
@@ -75,17 +57,19 @@ class Allocator final : public CUDAAllocator {
     return allocate_block(size, device, stream, /*may_be_destroyed=*/stream != nullptr);
   }
 
-  void raw_delete(void* pointer) override { free_block(pointer); }
+  void raw_delete(void* pointer) override {
+    if (pointer && !uncached.owns(pointer)) check_unless_gone(cudapool_internal_check_live(pointer));
+    free_block(pointer);
+  }
+
   c10::DeleterFnPtr raw_deleter() const override { return free_block; }
 
   void recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) override {
     if (!block || block.get_deleter() != free_block) return;
-    if (stream.device_index() != block.device().index()) {
-      unsupported("record_stream with a stream of another device",
-                  "Make the tensor's own stream wait for that stream before the tensor is freed.");
+    if (is_external(stream) && stream.device_index() == block.device().index()) {
+      check(cudapool_stream_check(stream.device_index(), stream.stream()));
     }
-    if (is_external(stream)) check(cudapool_stream_check(stream.device_index(), stream.stream()));
-    check(cudapool_internal_record_stream(block.get(), stream.stream()));
+    check(cudapool_internal_record_stream(block.get(), stream.device_index(), stream.stream()));
   }
 
   void* getBaseAllocation(void* pointer, size_t* size) override {
@@ -100,15 +84,13 @@ class Allocator final : public CUDAAllocator {
 
   void emptyCache(MempoolId_t pool) override {
     // With a pool, the caller is that pool's destructor, which must not throw.
-    if (pool != MempoolId_t{0, 0}) return cudapool_empty_cache();
-    check(cudapool_internal_empty_cache());
+    if (pool != MempoolId_t{0, 0}) return cudapool_internal_pool_empty(pool_id(pool));
+    check(history.is_enabled() ? cudapool_internal_empty_cache_watched(history.call_site_if(RecordContext::ALL))
+                               : cudapool_internal_empty_cache());
   }
 
-  void enable(bool enabled) override {
-    if (!enabled) unsupported("turning caching off while running", "Start the job with CUDAPOOL_NO_CACHING=1.");
-  }
-
-  bool isEnabled() const override { return true; }
+  void enable(bool enabled) override { uncached.is_wanted = !enabled; }
+  bool isEnabled() const override { return !uncached.is_wanted; }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
     check(cudapool_set_memory_fraction(device, fraction));
@@ -132,11 +114,13 @@ class Allocator final : public CUDAAllocator {
   void resetAccumulatedStats(DeviceIndex device) override { check(cudapool_reset_totals(valid(device))); }
   void resetPeakStats(DeviceIndex device) override { check(cudapool_reset_peaks(valid(device))); }
 
-  torch_alloc::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
-    const HistoryFilter filter{history.skipped_actions, history.stacks_for >= RecordContext::ALLOC};
-    return SnapshotBuilder::build(device_count_, pool, include_traces ? std::optional(filter) : std::nullopt);
+  torch_alloc::SnapshotInfo snapshot(MempoolId_t pool) { return snapshot(pool, true); }
+
+  torch_alloc::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) {
+    return SnapshotBuilder::build(device_count_, pool, include_traces);
   }
 
+#if CUDAPOOL_TORCH_MINOR >= 10
   std::vector<torch_alloc::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
     std::vector<torch_alloc::StreamSegmentSize> sizes;
     for (const auto& segment : snapshot({0, 0}, false).segments) {
@@ -145,22 +129,61 @@ class Allocator final : public CUDAAllocator {
     }
     return sizes;
   }
+#endif
 
   void recordHistory(bool enabled, torch_alloc::CreateContextFn gather_stack, size_t max_entries,
-                     RecordContext stacks_for, bool clear, const std::vector<std::string>& skip_actions) override {
-    unsigned skipped = 0;
-    for (const auto& action : skip_actions) skipped |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(action);
-    check(cudapool_internal_record_history(enabled ? std::max<size_t>(max_entries, 1) : 0, clear));
-    history.skipped_actions = skipped;
-    history.gather_stack = gather_stack;
-    history.stacks_for = enabled ? stacks_for : RecordContext::NEVER;
-    history.enabled = enabled;
+                     RecordContext stacks_for, bool clear, const std::vector<std::string>& skip_actions) {
+    History::Options options{gather_stack, std::max<size_t>(max_entries, 1), stacks_for, 0};
+    for (const auto& name : skip_actions) {
+      const auto action = action_named(name);
+      TORCH_CHECK(action, "Unknown TraceEntry action: ", name);
+      options.skipped_actions |= 1u << *action;
+    }
+    history.set(enabled ? std::optional(options) : std::nullopt, clear);
   }
 
-  bool isHistoryEnabled() override { return history.enabled; }
-  void setUserMetadata(const std::string& metadata) override { cudapool_set_tag(metadata.c_str()); }
+  void recordHistory(bool enabled, torch_alloc::CreateContextFn gather_stack, size_t max_entries,
+                     RecordContext stacks_for, bool clear) {
+    recordHistory(enabled, gather_stack, max_entries, stacks_for, clear, {});
+  }
 
-  std::string getUserMetadata() override {
+  bool isHistoryEnabled() override { return history.is_enabled(); }
+
+  void attachAllocatorTraceTracker(torch_alloc::AllocatorTraceTracker tracker) override {
+    add_tracker(std::move(tracker));
+  }
+
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
+    if (!history.is_enabled()) return;
+    Annotation entry(c10::cuda::current_device(), 0);
+    for (const auto& [name, value] : metadata) entry.recordUserMetadata(name, value);
+    history.annotate(std::move(entry));
+  }
+
+  void annotateMemory(const void* pointer, const std::string& metadata) {
+    const auto [segment, block] = find_live(pointer);
+    TORCH_CHECK(block.allocated, "cudapool: ", pointer, " is not a live allocation");
+    if (!history.is_enabled()) return;
+    TraceEntry entry(*action_named("annotate"), segment.device, reinterpret_cast<size_t>(pointer), block.requested_size,
+                     static_cast<cudaStream_t>(segment.stream), segment.owner_private_pool_id, 0, nullptr, "N/A");
+    set_metadata(entry, metadata.c_str());
+    history.annotate(std::move(entry));
+  }
+
+  Stack getContextForPointer(const void* pointer) { return find_live(pointer).second.context_when_allocated; }
+
+  void pushCompileContext(std::string& context) override {
+    if (history.is_enabled()) History::compile_contexts.push_back(context);
+  }
+
+  void popCompileContext() override {
+    if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
+  }
+
+  bool supportsUserMetadata() { return true; }
+  void setUserMetadata(const std::string& metadata) { cudapool_set_tag(metadata.c_str()); }
+
+  std::string getUserMetadata() {
     std::string metadata;
     cudapool_internal_get_tag(assign_text, &metadata);
     return metadata;
@@ -172,34 +195,46 @@ class Allocator final : public CUDAAllocator {
     }
   }
 
+  // Only PyTorch's throw_on_cudamalloc_oom rejects a request unseen by the driver, so these observers have no event.
+  void attachOomRejectionObserver(std::function<void(int64_t, size_t, size_t, size_t)>) {}
+
   // Private pools
 
-  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) override {
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) {
     check(source
               ? cudapool_internal_pool_retain_custom(device, pool_id(pool), segment_source(std::move(source), device))
-              : cudapool_pool_retain(device, pool_id(pool), /*exportable=*/true));
+              : cudapool_internal_pool_retain(device, pool_id(pool)));
   }
 
-  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
-    const auto accepts = [](void* data, cudaStream_t stream) noexcept {
-      try {
-        return (*static_cast<decltype(filter)*>(data))(stream);
-      } catch (const std::exception&) {
-        // The stream's capture status could not be read. A private pool is safe whether or not it captures.
-        return true;
-      }
-    };
-    check(cudapool_internal_pool_begin_filter(device, pool_id(pool), hand_over(std::move(filter)), accepts));
+  // Where PyTorch passes a bare pointer, its caller keeps the allocator alive.
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, CUDAAllocator* source) {
+    createOrIncrefPool(device, pool, std::shared_ptr<CUDAAllocator>(std::shared_ptr<void>(), source));
+  }
+
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool) { setUseOnOOM(device, pool, true); }
+
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) {
+    const cudapool_status status = cudapool_internal_pool_set_use_on_oom(device, pool_id(pool), use);
+    // It is turned off by a destructor.
+    if (use) check(status);
+  }
+
+  void setNoSplit(DeviceIndex device, MempoolId_t pool) {
+    check(cudapool_internal_pool_set_no_split(device, pool_id(pool)));
+  }
+
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, StreamFilter filter) override {
+    begin_scope(device, pool, std::move(filter));
+    uncached.note_scope_opened();
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
     check(cudapool_pool_end(device, pool_id(pool)));
+    uncached.note_scope_closed();
   }
 
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
-    // Destructors call this, at exit and in forked children too.
-    const cudapool_status status = cudapool_pool_release(device, pool_id(pool));
-    if (status != CUDAPOOL_UNAVAILABLE) check(status);
+    check_unless_gone(cudapool_pool_release(device, pool_id(pool)));
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
@@ -248,6 +283,7 @@ class Allocator final : public CUDAAllocator {
     const cudaError_t error = cudaDeviceEnablePeerAccess(owner, 0);
     C10_CUDA_CHECK(error == cudaErrorPeerAccessAlreadyEnabled ? (cudaGetLastError(), cudaSuccess) : error);
     check(cudapool_enable_peer_access(owner, device));
+    check(cudapool_internal_enable_peer_access_to_opened(owner, device));
   }
 
   // Without peer access, only the peer call can copy between two devices' pages.
@@ -262,52 +298,28 @@ class Allocator final : public CUDAAllocator {
     C10_CUDA_CHECK(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
   }
 
-  // A bare CUDA handle, which PyTorch's own allocator reads too: the receiver need not use cudapool.
-  torch_alloc::ShareableHandle shareIpcHandle(void* pointer) override {
-    const auto segments = snapshot({0, 0}, false).segments;
-    const auto address = reinterpret_cast<size_t>(pointer);
-    const auto segment =
-        std::ranges::find_if(segments, [&](const auto& s) { return address - s.address < s.total_size; });
-    TORCH_CHECK(segment != segments.end(), "cudapool: ", pointer, " is not an allocation of this process");
-    if (segment->is_expandable) {
-      unsupported("sharing a tensor in movable pages with another process",
-                  "Allocate it under torch.cuda.use_mem_pool, or set CUDAPOOL_ALLOC_CONF=expandable_segments:False.");
-    }
-    void* base = reinterpret_cast<void*>(segment->address);
-    cudaIpcMemHandle_t handle;
-    C10_CUDA_CHECK(cudaIpcGetMemHandle(&handle, base));
-    return {static_cast<char*>(pointer) - static_cast<char*>(base), std::string(handle.reserved, sizeof handle)};
-  }
+  torch_alloc::ShareableHandle shareIpcHandle(void* pointer) override { return share(pointer); }
 
-  // Mapping another process's memory takes nothing from a pool, and PyTorch's allocator knows every kind of handle.
+  // Mapping another process's memory takes nothing from a pool, and PyTorch's allocator knows every other handle.
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    if (auto pages = open_pages(handle)) return pages;
     [[maybe_unused]] static const bool is_started = (replaced_->init(device_count_), true);
     return replaced_->getIpcDevPtr(std::move(handle));
   }
 
-  // Not supported. docs/pytorch.md lists these.
-
-  void setUseOnOOM(DeviceIndex, MempoolId_t, bool use) override {
-    if (use) unsupported("MemPool(use_on_oom=True)", "Leave the argument out.");
-  }
-
-  void setNoSplit(DeviceIndex, MempoolId_t) override {
-    unsupported("MemPool(no_split=True)", "Leave the argument out.");
-  }
-
-  void attachAllocatorTraceTracker(torch_alloc::AllocatorTraceTracker) override {
-    unsupported("registering memory with NCCL (register_mem_pool, TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK)",
-                "Collectives work without it.");
-  }
-
-  // Later releases added these. Without `override`, they also compile where the base class lacks them.
-
-  bool supportsUserMetadata() { return true; }
-
-  // Only PyTorch's throw_on_cudamalloc_oom rejects a request unseen by the driver, so these observers have no event.
-  void attachOomRejectionObserver(std::function<void(int64_t, size_t, size_t, size_t)>) {}
-
  private:
+  // Empty values, if no live block holds the address.
+  std::pair<torch_alloc::SegmentInfo, torch_alloc::BlockInfo> find_live(const void* pointer) {
+    for (const auto& segment : snapshot({0, 0}, false).segments) {
+      size_t offset = reinterpret_cast<size_t>(pointer) - segment.address;
+      for (const auto& block : segment.blocks) {
+        if (offset < block.size && block.allocated) return {segment, block};
+        offset -= block.size;
+      }
+    }
+    return {};
+  }
+
   Checkpoint::Blocks live_blocks(DeviceIndex device, MempoolId_t pool) {
     TORCH_CHECK(getPoolUseCount(device, pool) > 0, "cudapool: pool (", pool.first, ", ", pool.second, ") is not open");
     Checkpoint::Blocks blocks;
@@ -339,6 +351,7 @@ extern "C" __attribute__((visibility("default"))) const char* cudapool_torch_ins
     // Never destroyed: tensors are still freed while static destructors run.
     const std::shared_ptr<cudapool::CUDAAllocator> allocator(new cudapool::Allocator(cudapool::torch_alloc::get()),
                                                              [](cudapool::CUDAAllocator*) {});
+    cudapool::check(cudapool_internal_serve_pytorch());
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator(allocator);
     c10::SetAllocator(c10::kCUDA, allocator.get());  // what torch.accelerator asks
     cudapool::HostAllocator::install_if_wanted();
@@ -346,4 +359,12 @@ extern "C" __attribute__((visibility("default"))) const char* cudapool_torch_ins
   } catch (const c10::Error& error) {
     return strdup(error.what_without_backtrace());
   }
+}
+
+extern "C" __attribute__((visibility("default"))) void cudapool_torch_settings_changed() noexcept {
+  cudapool::publish_expandable_segments();
+}
+
+extern "C" __attribute__((visibility("default"))) void cudapool_torch_keep_history() noexcept {
+  cudapool::history.keep_for_good();
 }

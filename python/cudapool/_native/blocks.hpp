@@ -2,33 +2,15 @@
 #pragma once
 
 #include <c10/core/impl/GPUTrace.h>
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <atomic>
 
 #include "glue.hpp"
-#include "reports.hpp"
+#include "history.hpp"
+#include "uncached.hpp"
 
 namespace cudapool {
-
-using c10::DeviceIndex;
-using torch_alloc::RecordContext;
-
-// What torch.cuda.memory._record_memory_history asked for.
-struct History {
-  std::atomic<bool> enabled;
-  std::atomic<torch_alloc::CreateContextFn> gather_stack;
-  std::atomic<RecordContext> stacks_for;
-  std::atomic<unsigned> skipped_actions;
-
-  // Takes the interpreter's lock, so it must run before the library takes its own.
-  cudapool_internal_object stack_if(RecordContext wanted) const {
-    const auto gather = gather_stack.load();
-    return hand_over(gather && stacks_for >= wanted ? gather() : nullptr);
-  }
-};
-inline History history;
 
 // Observers are only ever added, so a list needs no lock.
 struct ObserverNode {
@@ -38,8 +20,7 @@ struct ObserverNode {
 inline std::atomic<ObserverNode*> observers;
 
 inline bool is_watched() {
-  return history.enabled.load(std::memory_order_relaxed) || c10::impl::GPUTrace::get_trace() ||
-         c10::memoryProfilingEnabled();
+  return history.is_enabled() || c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled();
 }
 
 inline void report_to_profiler(void* pointer, const cudapool_internal_usage& usage) {
@@ -50,7 +31,7 @@ inline void report_to_profiler(void* pointer, const cudapool_internal_usage& usa
 
 C10_NOINLINE inline void* allocate_watched(size_t size, DeviceIndex device, cudaStream_t stream) {
   cudapool_internal_usage usage{};
-  void* pointer = cudapool_internal_malloc_watched(size, device, stream, history.stack_if(RecordContext::STATE),
+  void* pointer = cudapool_internal_malloc_watched(size, device, stream, history.call_site_if(RecordContext::STATE),
                                                    c10::memoryProfilingEnabled() ? &usage : nullptr);
   report_to_profiler(pointer, usage);
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); sanitizer && pointer) {
@@ -64,12 +45,13 @@ C10_NOINLINE inline void free_watched(void* pointer) {
     (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(pointer));
   }
   cudapool_internal_usage usage{};
-  cudapool_internal_free_watched(pointer, history.stack_if(RecordContext::ALL),
+  cudapool_internal_free_watched(pointer, history.call_site_if(RecordContext::ALL),
                                  c10::memoryProfilingEnabled() ? &usage : nullptr);
   report_to_profiler(pointer, usage);
 }
 
 inline void free_block(void* pointer) {
+  if (C10_UNLIKELY(uncached.has_blocks()) && uncached.free(pointer)) return;
   if (C10_UNLIKELY(is_watched() && pointer)) return free_watched(pointer);
   cudapool_internal_free(pointer);
 }
@@ -97,6 +79,8 @@ inline bool run_free_memory_callbacks() {
 
 C10_NOINLINE inline void* retry_or_throw(size_t size, DeviceIndex device, cudaStream_t stream) {
   if (cudapool_last_status() != CUDAPOOL_OUT_OF_MEMORY) check(cudapool_last_status());
+  // Such a size comes from an overflow, which no advice on memory would help with.
+  TORCH_CHECK_WITH(OutOfMemoryError, size >> 60 == 0, "CUDA out of memory. Tried to allocate more than 1EB memory.");
   const std::string message = cudapool_last_error();
   if (run_free_memory_callbacks()) {
     if (void* pointer = try_allocate(size, device, stream)) return pointer;
@@ -115,6 +99,10 @@ inline bool is_external(c10::cuda::CUDAStream stream) { return stream.id() != 0 
 
 inline void* allocate_block(size_t size, DeviceIndex device, cudaStream_t stream, bool may_be_destroyed) {
   if (size == 0) return nullptr;
+  if (C10_UNLIKELY(uncached.applies())) {
+    // If the driver has no room, the library either has some in its cache or words the error.
+    if (void* pointer = uncached.allocate(size)) return pointer;
+  }
   if (C10_UNLIKELY(may_be_destroyed)) check(cudapool_stream_check(device, stream));
   void* pointer = try_allocate(size, device, stream);
   return C10_LIKELY(pointer) ? pointer : retry_or_throw(size, device, stream);

@@ -19,6 +19,10 @@ typedef struct cudapool_internal_segment {
     cudapool_pool_id pool;
     bool is_small;
     bool is_expandable;
+    // Rises in the order in which segments came to be.
+    uint64_t serial;
+    // The `data` of the context of the call that it came from, or NULL.
+    void *context;
 } cudapool_internal_segment;
 
 typedef struct cudapool_internal_block {
@@ -37,6 +41,7 @@ typedef struct cudapool_internal_event {
     uint64_t address;
     uint64_t size;
     uint64_t stream;
+    cudapool_pool_id pool;
     uint64_t time_us;
     void *context;
     const char *tag;
@@ -99,9 +104,36 @@ typedef struct cudapool_internal_settings {
     size_t max_split_size;
     // 0 for none.
     double garbage_collection_threshold;
+    // Whether new blocks of the general pool lie in pages, where the device has them.
     bool expandable_segments;
+    // Whether the user asked for that, which makes it so for private pools too.
+    bool is_expandable_by_request;
+    // 0 unless `record` is set.
+    uint64_t record_max_entries;
     uint32_t roundup_power2_divisions[16];
 } cudapool_internal_settings;
+
+// How another process can open the pages behind a block. Nothing in it outlives the call that it is given to.
+typedef struct cudapool_internal_shared_pages {
+    // Where the block starts in its first page.
+    uint64_t offset_bytes;
+    // For cudapool_internal_open_pages, as the end of a handle.
+    const uint8_t *ticket;
+    size_t ticket_bytes;
+    // For a receiver without cudapool: a descriptor of each page, open until the block is freed. There are none if
+    // the pages differ in size, or if the process is short of descriptors.
+    const int *descriptors;
+    size_t descriptor_count;
+    uint64_t page_bytes;
+} cudapool_internal_shared_pages;
+
+// Hears of events as they happen, under a device's lock, so it must not call the library.
+typedef struct cudapool_internal_tracker {
+    struct cudapool_internal_object object;
+    void (*hear)(void *data, const struct cudapool_internal_event *event);
+    // Without this it hears only of segments and pages, and warm calls keep their speed.
+    bool hears_of_blocks;
+} cudapool_internal_tracker;
 
 #ifdef __cplusplus
 extern "C" {
@@ -150,6 +182,9 @@ void *cudapool_internal_malloc(size_t size, int device, CUstream_st *stream);
 // Frees a block of any device, on its own stream.
 void cudapool_internal_free(void *pointer);
 
+// Fails unless a live block starts at `pointer`. A free does not always tell, since a busy pool puts it off.
+cudapool_status cudapool_internal_check_live(void *pointer);
+
 // cudapool_internal_malloc while a history or a profile is taken. The history keeps `context`; `usage` may be NULL.
 void *cudapool_internal_malloc_watched(size_t size,
                                        int device,
@@ -162,8 +197,11 @@ void cudapool_internal_free_watched(void *pointer,
                                     struct cudapool_internal_object context,
                                     struct cudapool_internal_usage *usage);
 
-// cudapool_record_stream, with a status.
-cudapool_status cudapool_internal_record_stream(void *pointer, CUstream_st *stream);
+// cudapool_record_stream with a status, for a stream of `stream_device`, which need not be the block's.
+cudapool_status cudapool_internal_record_stream(void *pointer, int stream_device, CUstream_st *stream);
+
+// cudapool_internal_empty_cache while a history is taken, which keeps `context`.
+cudapool_status cudapool_internal_empty_cache_watched(struct cudapool_internal_object context);
 
 // cudapool_empty_cache, with a status.
 cudapool_status cudapool_internal_empty_cache(void);
@@ -176,7 +214,22 @@ cudapool_status cudapool_internal_pool_retain_custom(int device,
                                                      cudapool_pool_id id,
                                                      struct cudapool_internal_source source);
 
-// Until cudapool_pool_end, serves from a private pool the allocations whose stream `accepts`.
+// cudapool_pool_retain by PyTorch's rule: plain segments, which vLLM, SGLang and NCCL can export or register, unless
+// the user has set expandable_segments:True.
+cudapool_status cudapool_internal_pool_retain(int device,
+                                              cudapool_pool_id id);
+
+// Makes each block of a private pool a whole segment.
+cudapool_status cudapool_internal_pool_set_no_split(int device, cudapool_pool_id id);
+
+// Says whether a private pool's idle blocks serve other requests that would otherwise fail.
+cudapool_status cudapool_internal_pool_set_use_on_oom(int device, cudapool_pool_id id, bool use_on_oom);
+
+// Gives back the idle memory of one private pool, on whichever devices have it. A failure is printed.
+void cudapool_internal_pool_empty(cudapool_pool_id id);
+
+// Until cudapool_pool_end, serves from a private pool the allocations whose stream `accepts`. That counts
+// as a graph capture. A new pool is as from cudapool_internal_pool_retain.
 cudapool_status cudapool_internal_pool_begin_filter(int device,
                                                     cudapool_pool_id id,
                                                     struct cudapool_internal_object filter,
@@ -187,6 +240,13 @@ cudapool_status cudapool_internal_pool_users(int device, cudapool_pool_id id, si
 
 // Takes the idle memory of a private pool at `pointer`.
 cudapool_status cudapool_internal_malloc_at(int device, void *pointer, size_t size);
+
+// Does now what is due at exit, when the interpreter would be gone: reports to `cudapool run`, and writes the
+// snapshot. If it wrote one, it sends the path to `sink`.
+void cudapool_internal_finish(cudapool_internal_text_sink sink, void *target);
+
+// Sends `sink` the path of the snapshot that running out of memory writes, if it writes one.
+void cudapool_internal_get_failure_snapshot(cudapool_internal_text_sink sink, void *target);
 
 // Opens a scope on `device`.
 cudapool_status cudapool_internal_scope_open(int device, const char *name, struct cudapool_internal_scope **scope);
@@ -210,6 +270,26 @@ cudapool_status cudapool_internal_serve_pytorch(void);
 
 // Says that CuPy allocates here, and so that a graph capture may begin at any time.
 cudapool_status cudapool_internal_serve_cupy(void);
+
+// Offers the live block at `pointer` until its free. If it lies in a plain segment, `sink` is not called.
+cudapool_status cudapool_internal_share_pages(void *pointer,
+                                              void (*sink)(void *target,
+                                                           const struct cudapool_internal_shared_pages *pages),
+                                              void *target);
+
+// Maps another process's pages for `device`, until `owner` is destroyed. If `handle` does not end with a ticket,
+// this leaves `pointer` and `owner` alone.
+cudapool_status cudapool_internal_open_pages(const uint8_t *handle,
+                                             size_t handle_bytes,
+                                             int device,
+                                             void **pointer,
+                                             struct cudapool_internal_object *owner);
+
+// Lets device `peer` reach all that is, or will be, opened for `device`.
+cudapool_status cudapool_internal_enable_peer_access_to_opened(int device, int peer);
+
+// Adds a tracker, for good, to every device that is or will be used. Its events have no time.
+cudapool_status cudapool_internal_add_tracker(struct cudapool_internal_tracker tracker);
 
 #ifdef __cplusplus
 }  // extern "C"

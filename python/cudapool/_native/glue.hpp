@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Allocator.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/Exception.h>
 
 #include <string>
@@ -11,10 +12,15 @@
 
 namespace cudapool {
 
+namespace torch_alloc = c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+
 inline void check(cudapool_status status) { TORCH_CHECK(status == CUDAPOOL_OK, "cudapool: ", cudapool_last_error()); }
 
-[[noreturn]] inline void unsupported(const char* what, const char* advice) {
-  C10_THROW_ERROR(NotImplementedError, c10::str("cudapool does not support ", what, ". ", advice));
+// For calls that destructors make, at exit and in forked children too.
+inline void check_unless_gone(cudapool_status status) {
+  if (status != CUDAPOOL_UNAVAILABLE) check(status);
 }
 
 // Moves a value to the heap, for the library to keep and destroy. An empty value becomes no object.
@@ -26,6 +32,12 @@ cudapool_internal_object hand_over(T value) {
 // A text sink whose target is a std::string.
 inline void assign_text(void* target, const char* text) { *static_cast<std::string*>(target) = text; }
 
-inline cudapool_pool_id pool_id(c10::MempoolId_t id) { return {id.first, id.second}; }
+inline cudapool_pool_id pool_id(MempoolId_t id) { return {id.first, id.second}; }
+
+inline cudapool_stats raw_stats(DeviceIndex device) {
+  cudapool_stats stats;
+  check(cudapool_get_stats(device, &stats, sizeof stats));
+  return stats;
+}
 
 }  // namespace cudapool

@@ -1,36 +1,14 @@
 // The library's statistics, layout and history, in PyTorch's structures.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
-#include <algorithm>
-#include <cstring>
-#include <iterator>
+#include <climits>
+#include <unordered_map>
 
 #include "glue.hpp"
+#include "history.hpp"
+#include "settings.hpp"
 
 namespace cudapool {
-
-namespace torch_alloc = c10::cuda::CUDACachingAllocator;
-using Context = std::shared_ptr<c10::GatheredContext>;
-
-inline cudapool_stats raw_stats(c10::DeviceIndex device) {
-  cudapool_stats stats;
-  check(cudapool_get_stats(device, &stats, sizeof stats));
-  return stats;
-}
-
-inline torch_alloc::AllocatorConfigInfo settings() {
-  torch_alloc::AllocatorConfigInfo info{};
-  cudapool_internal_settings ours;
-  check(cudapool_internal_get_settings(&ours, assign_text, &info.last_allocator_settings));
-  info.max_split_size = ours.max_split_size;
-  info.garbage_collection_threshold = ours.garbage_collection_threshold;
-  info.expandable_segments = ours.expandable_segments;
-  info.roundup_power2_divisions.assign(std::begin(ours.roundup_power2_divisions),
-                                       std::end(ours.roundup_power2_divisions));
-  return info;
-}
 
 inline c10::CachingAllocator::StatArray stat_array(const cudapool_sized_gauge& sized) {
   auto stat = [](const cudapool_gauge& gauge) {
@@ -40,7 +18,7 @@ inline c10::CachingAllocator::StatArray stat_array(const cudapool_sized_gauge& s
   return {stat(sized.all), stat(sized.small), stat(sized.large)};
 }
 
-inline torch_alloc::DeviceStats device_stats(c10::DeviceIndex device) {
+inline torch_alloc::DeviceStats device_stats(DeviceIndex device) {
   const cudapool_stats ours = raw_stats(device);
   torch_alloc::DeviceStats stats;
   stats.allocation = stat_array(ours.allocated_blocks);
@@ -61,30 +39,24 @@ inline torch_alloc::DeviceStats device_stats(c10::DeviceIndex device) {
   return stats;
 }
 
-// Which history entries a snapshot shows.
-struct HistoryFilter {
-  unsigned skipped_actions;  // bit i: TraceEntry::Action i
-  bool with_stacks;
-};
-
 // Collects one snapshot. Its callbacks run beneath the library, so an exception waits until that has returned.
 class SnapshotBuilder {
  public:
-  static torch_alloc::SnapshotInfo build(int device_count, c10::MempoolId_t pool,
-                                         std::optional<HistoryFilter> history) {
-    SnapshotBuilder builder(pool, history.value_or(HistoryFilter{}));
+  static torch_alloc::SnapshotInfo build(int device_count, MempoolId_t pool, bool with_history) {
+    SnapshotBuilder builder(pool);
     builder.info_.device_traces.resize(device_count);
     builder.info_.config_metadata = settings();
     const cudapool_internal_visitor visitor{&builder, forward<cudapool_internal_segment>,
                                             forward<cudapool_internal_block>,
-                                            history ? forward<cudapool_internal_event> : nullptr};
+                                            with_history ? forward<cudapool_internal_event> : nullptr};
     check(cudapool_internal_snapshot(&visitor));
     if (builder.failure_) std::rethrow_exception(builder.failure_);
+    if (with_history) history.add_annotations_to(builder.info_);
     return std::move(builder.info_);
   }
 
  private:
-  SnapshotBuilder(c10::MempoolId_t pool, HistoryFilter history) : pool_(pool), history_(history) {}
+  explicit SnapshotBuilder(MempoolId_t pool) : pool_(pool) {}
 
   template <class Item>
   static void forward(void* target, const Item* item) noexcept {
@@ -96,11 +68,14 @@ class SnapshotBuilder {
     }
   }
 
-  static Context context(void* data) { return data ? *static_cast<Context*>(data) : nullptr; }
+  template <class Segment>
+  static void set_serial(Segment& segment, uint64_t serial) {
+    if constexpr (requires { segment.registration_counter; }) segment.registration_counter = serial & INT_MAX;
+  }
 
   void add(const cudapool_internal_segment& ours) {
-    const c10::MempoolId_t pool{ours.pool.high, ours.pool.low};
-    in_wanted_segment_ = pool_ == c10::MempoolId_t{0, 0} || pool_ == pool;
+    const MempoolId_t pool{ours.pool.high, ours.pool.low};
+    in_wanted_segment_ = pool_ == MempoolId_t{0, 0} || pool_ == pool;
     if (!in_wanted_segment_) return;
     auto& segment = info_.segments.emplace_back();
     segment.device = ours.device;
@@ -110,6 +85,8 @@ class SnapshotBuilder {
     segment.is_large = !ours.is_small;
     segment.is_expandable = ours.is_expandable;
     segment.owner_private_pool_id = pool;
+    segment.context_when_allocated = CallSite::stack_of(ours.context);
+    set_serial(segment, ours.serial);
   }
 
   void add(const cudapool_internal_block& ours) {
@@ -120,24 +97,31 @@ class SnapshotBuilder {
     block.requested_size = ours.requested_size;
     block.allocated = ours.is_allocated;
     block.active = ours.is_active;
-    block.context_when_allocated = context(ours.context);
+    block.context_when_allocated = CallSite::stack_of(ours.context);
     segment.allocated_size += ours.is_allocated ? ours.size : 0;
     segment.active_size += ours.is_active ? ours.size : 0;
     segment.requested_size += ours.requested_size;
   }
 
   void add(const cudapool_internal_event& ours) {
-    const auto action = c10::CachingDeviceAllocator::parseTraceEntryAction(ours.action);
-    if (history_.skipped_actions >> action & 1) return;
-    auto& entry = info_.device_traces.at(ours.device)
-                      .emplace_back(action, ours.device, ours.address, ours.size,
-                                    reinterpret_cast<cudaStream_t>(ours.stream), c10::MempoolId_t{0, 0}, 0,
-                                    history_.with_stacks ? context(ours.context) : nullptr, "N/A", ours.tag);
-    entry.time_.t_ = ours.time_us;
+    auto entry = trace_entry(ours);
+    if (!entry) return;
+    // As in PyTorch, a free that completes at once shows where it was asked for, and a segment that goes with no
+    // stack of its own shows where it came from.
+    const auto action = entry->action_;
+    if (action == TraceEntry::FREE_COMPLETED && last_free_.first == ours.address) entry->context_ = last_free_.second;
+    last_free_ = {action == TraceEntry::FREE_REQUESTED ? ours.address : 0, entry->context_};
+    if (action == TraceEntry::SEGMENT_ALLOC || action == TraceEntry::SEGMENT_MAP) {
+      segment_stacks_[ours.address] = entry->context_;
+    } else if ((action == TraceEntry::SEGMENT_FREE || action == TraceEntry::SEGMENT_UNMAP) && !entry->context_) {
+      entry->context_ = segment_stacks_[ours.address];
+    }
+    if (history.shows(action)) info_.device_traces.at(ours.device).push_back(std::move(*entry));
   }
 
-  const c10::MempoolId_t pool_;
-  const HistoryFilter history_;
+  const MempoolId_t pool_;
+  std::pair<uint64_t, Stack> last_free_;
+  std::unordered_map<uint64_t, Stack> segment_stacks_;
   torch_alloc::SnapshotInfo info_;
   bool in_wanted_segment_ = false;
   std::exception_ptr failure_;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::errors::{check_primary, failed};
 use super::streams;
 use crate::allocators::error::{Error, Result};
-use crate::allocators::interface::{PoolId, PoolScope};
+use crate::allocators::interface::{PoolId, PoolMemory, PoolScope};
 use crate::device::{Device, Stream};
 use crate::front_ends::contexts;
 use crate::front_ends::global::global;
@@ -63,7 +63,7 @@ impl PoolCapture {
         }
         make_room_for_capture(allocator, &contexts::of_device(device)?.device)?;
         let id = PoolId::for_buffer_graph(GRAPHS.fetch_add(1, Ordering::Relaxed));
-        regions::begin_capture(device, id, PoolScope::Capture(handle))?;
+        regions::begin_capture(device, id, PoolMemory::Default, PoolScope::Capture(handle))?;
         let pool = PoolUser { device, id };
         let begun = stream.begin_capture(mode).map_err(failed("cuStreamBeginCapture"));
         let capture_id = match begun.and_then(|()| capture_id(stream)) {

@@ -108,10 +108,13 @@ pub fn pointer(allocation: Allocation) -> *mut c_void {
     allocation.address() as *mut c_void
 }
 
-/// Notes a use of the block at `address` on a stream of its device. Other addresses are ignored.
-pub fn record_stream(address: u64, handle: *mut CUstream_st) -> Result<()> {
-    let owner = global::owner(address);
-    match owner.and_then(|(_, allocator)| allocator.record_stream(address, stream(handle))) {
+/// Notes a use of the block at `address` on a stream, by default one of its own device. Other addresses are ignored.
+pub fn record_stream(address: u64, stream_device: Option<usize>, handle: *mut CUstream_st) -> Result<()> {
+    let recorded = global::owner(address).and_then(|(device, allocator)| match stream_device {
+        Some(peer) if peer != device => allocator.record_peer_stream(address, peer, stream(handle)),
+        _ => allocator.record_stream(address, stream(handle)),
+    });
+    match recorded {
         Err(Error::UnknownAddress(_)) => Ok(()),
         result => result,
     }

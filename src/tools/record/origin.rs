@@ -28,7 +28,7 @@ fn with_current<R: Default>(access: impl FnOnce(&mut Origin) -> R) -> R {
 }
 
 impl Origin {
-    pub(super) fn current() -> Self {
+    pub(crate) fn current() -> Self {
         with_current(|current| current.clone())
     }
 }

@@ -1,16 +1,18 @@
-//! Recording a history on every device, and handing it out with the layout and the settings.
+//! Recording a history on every device, and handing it out with the layout.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::notes::BlockNotes;
+use super::segments::birth_of;
 use super::{c_text, cudapool_internal_object, cudapool_internal_text_sink};
 use crate::allocators::error::Result;
 use crate::allocators::interface::BlockState;
 use crate::front_ends::ffi::boundary::status;
 use crate::front_ends::ffi::public::{cudapool_pool_id, cudapool_status};
 use crate::front_ends::global;
-use crate::tools::record::{Origin, Recording, current_tag};
+use crate::tools::record::{Context, Entry, Recording, current_tag};
 
 /// The bound of each device's history, or 0 when none is wanted. A device that is first used later starts its
 /// own then, since starting it now would create a CUDA context on every GPU.
@@ -35,10 +37,17 @@ pub extern "C" fn cudapool_internal_record_history(max_entries: usize, clear: bo
     })
 }
 
+/// The context of each live block that was given one. Unlike a recorder's, it outlasts the history.
+pub(super) static BLOCK_CONTEXTS: BlockNotes<Context> = BlockNotes::new();
+
+pub(super) fn into_context(object: cudapool_internal_object) -> Option<Context> {
+    (!object.data.is_null()).then(|| Arc::new(object) as Context)
+}
+
 /// Runs a call of the allocator of `device`, with `context` on its events.
 pub(super) fn watch<T>(
     device: usize,
-    context: cudapool_internal_object,
+    context: Option<Context>,
     call: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let recorder = global::recorder(device)?;
@@ -46,7 +55,10 @@ pub(super) fn watch<T>(
     if max_entries > 0 && !recorder.is_recording() {
         recorder.start(max_entries)?;
     }
-    if context.data.is_null() { call() } else { recorder.with_context(Arc::new(context), call) }
+    match context {
+        Some(context) => recorder.with_context(context, call),
+        None => call(),
+    }
 }
 
 /// Sends this thread's tag to `sink`.
@@ -65,6 +77,10 @@ pub struct cudapool_internal_segment {
     pub pool: cudapool_pool_id,
     pub is_small: bool,
     pub is_expandable: bool,
+    /// Rises in the order in which segments came to be.
+    pub serial: u64,
+    /// The `data` of the context of the call that it came from, or NULL.
+    pub context: *mut c_void,
 }
 
 #[repr(C)]
@@ -85,6 +101,7 @@ pub struct cudapool_internal_event {
     pub address: u64,
     pub size: u64,
     pub stream: u64,
+    pub pool: cudapool_pool_id,
     pub time_us: u64,
     pub context: *mut c_void,
     pub tag: *const c_char,
@@ -115,6 +132,7 @@ pub unsafe extern "C" fn cudapool_internal_snapshot(visitor: &cudapool_internal_
 
 fn visit_layout(visitor: &cudapool_internal_visitor, recording: &Recording) {
     for segment in &recording.snapshot.segments {
+        let birth = birth_of(segment.address);
         let described = cudapool_internal_segment {
             device: recording.snapshot.device as c_int,
             address: segment.address,
@@ -123,16 +141,22 @@ fn visit_layout(visitor: &cudapool_internal_visitor, recording: &Recording) {
             pool: cudapool_pool_id { high: segment.pool.0, low: segment.pool.1 },
             is_small: segment.is_small,
             is_expandable: segment.is_expandable,
+            serial: birth.as_ref().map_or(0, |birth| birth.serial),
+            context: context_data(birth.as_ref().and_then(|birth| birth.context.as_ref())),
         };
         // SAFETY: the function came with this target.
         unsafe { (visitor.segment)(visitor.target, &described) };
         for block in &segment.blocks {
+            let context = match block.state {
+                BlockState::Allocated => BLOCK_CONTEXTS.get(block.address),
+                _ => recording.origins.get(&block.address).and_then(|origin| origin.context.clone()),
+            };
             let described = cudapool_internal_block {
                 size: block.bytes,
                 requested_size: block.requested_bytes,
                 is_allocated: block.state == BlockState::Allocated,
                 is_active: block.state != BlockState::Free,
-                context: recording.origins.get(&block.address).map_or(std::ptr::null_mut(), context_data),
+                context: context_data(context.as_ref()),
             };
             // SAFETY: as above.
             unsafe { (visitor.block)(visitor.target, &described) };
@@ -143,25 +167,29 @@ fn visit_layout(visitor: &cudapool_internal_visitor, recording: &Recording) {
 fn visit_history(visitor: &cudapool_internal_visitor, recording: &Recording) {
     let Some(visit) = visitor.event else { return };
     for entry in &recording.history {
-        let action = c_text(entry.event.action.name());
-        let tag = c_text(entry.origin.tag.as_deref().unwrap_or_default());
-        let described = cudapool_internal_event {
-            device: recording.snapshot.device as c_int,
-            action: action.as_ptr(),
-            address: entry.event.address,
-            size: entry.event.bytes,
-            stream: entry.event.stream,
-            time_us: entry.time_us,
-            context: context_data(&entry.origin),
-            tag: tag.as_ptr(),
-        };
         // SAFETY: the function came with this target.
-        unsafe { visit(visitor.target, &described) };
+        describe(recording.snapshot.device, entry, |event| unsafe { visit(visitor.target, event) });
     }
 }
 
-fn context_data(origin: &Origin) -> *mut c_void {
-    let object =
-        origin.context.as_ref().and_then(|context| context.downcast_ref::<cudapool_internal_object>());
+/// Lends `reader` an entry as C sees it.
+pub(super) fn describe(device: usize, entry: &Entry, reader: impl FnOnce(&cudapool_internal_event)) {
+    let Entry { event, time_us, origin, .. } = entry;
+    let (action, tag) = (c_text(event.action.name()), c_text(origin.tag.as_deref().unwrap_or_default()));
+    reader(&cudapool_internal_event {
+        device: device as c_int,
+        action: action.as_ptr(),
+        address: event.address,
+        size: event.bytes,
+        stream: event.stream,
+        pool: cudapool_pool_id { high: event.pool.0, low: event.pool.1 },
+        time_us: *time_us,
+        context: context_data(origin.context.as_ref()),
+        tag: tag.as_ptr(),
+    });
+}
+
+fn context_data(context: Option<&Context>) -> *mut c_void {
+    let object = context.and_then(|context| context.downcast_ref::<cudapool_internal_object>());
     object.map_or(std::ptr::null_mut(), |object| object.data)
 }

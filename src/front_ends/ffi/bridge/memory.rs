@@ -2,12 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::{cudapool_internal_object, history};
+use super::cudapool_internal_object;
+use super::history::{BLOCK_CONTEXTS, into_context, watch};
+use super::sharing::sending;
 use crate::allocators::error::Error;
 use crate::allocators::interface::{Allocation, Allocator};
 use crate::front_ends::ffi::boundary::{self, allocator, guard, or_print, pointer, status};
 use crate::front_ends::ffi::public::{CUstream_st, cudapool_status};
 use crate::front_ends::global;
+use crate::tools::record::Context;
 
 /// What one allocation or free did, for a profiler.
 #[repr(C)]
@@ -34,8 +37,26 @@ pub unsafe extern "C" fn cudapool_internal_malloc(
 pub unsafe extern "C" fn cudapool_internal_free(pointer: *mut c_void) {
     let address = pointer as u64;
     if address != 0 {
-        or_print(|| global::owner(address)?.1.free(Allocation::at(address)));
+        or_print(|| {
+            let (_, allocator) = global::owner(address)?;
+            drop_notes(address);
+            allocator.free(Allocation::at(address))
+        });
     }
+}
+
+/// Returns the context of the block's allocation.
+#[inline(always)]
+fn drop_notes(address: u64) -> Option<Context> {
+    sending::withdraw(address);
+    BLOCK_CONTEXTS.take(address)
+}
+
+/// Fails unless a live block starts at `pointer`. A free does not always tell, since a busy pool puts it off.
+#[unsafe(no_mangle)]
+pub extern "C" fn cudapool_internal_check_live(pointer: *mut c_void) -> cudapool_status {
+    let address = pointer as u64;
+    status(|| global::owner(address)?.1.block_bytes(address).map(drop).ok_or(Error::UnknownAddress(address)))
 }
 
 /// cudapool_internal_malloc while a history or a profile is taken. The history keeps `context`; `usage` may be NULL.
@@ -49,8 +70,11 @@ pub unsafe extern "C" fn cudapool_internal_malloc_watched(
 ) -> *mut c_void {
     let allocate = || {
         let (allocator, device) = (allocator(device)?, device as usize);
-        let allocation =
-            history::watch(device, context, || allocator.allocate(size as u64, boundary::stream(stream)))?;
+        let (context, stream) = (into_context(context), boundary::stream(stream));
+        let allocation = watch(device, context.clone(), || allocator.allocate(size as u64, stream))?;
+        if let Some(context) = context {
+            BLOCK_CONTEXTS.insert(allocation.address(), context);
+        }
         if let Some(usage) = usage {
             *usage = measure(device, allocator, block_bytes(allocator, allocation.address()));
         }
@@ -70,7 +94,8 @@ pub unsafe extern "C" fn cudapool_internal_free_watched(
     or_print(|| {
         let (device, allocator) = global::owner(address)?;
         let usage = usage.map(|usage| (usage, block_bytes(allocator, address)));
-        history::watch(device, context, || allocator.free(Allocation::at(address)))?;
+        let context = into_context(context).or(drop_notes(address));
+        watch(device, context, || allocator.free(Allocation::at(address)))?;
         if let Some((usage, freed_bytes)) = usage {
             *usage = measure(device, allocator, -freed_bytes);
         }
@@ -98,13 +123,24 @@ fn measure(device: usize, allocator: &dyn Allocator, change_bytes: i64) -> cudap
     }
 }
 
-/// cudapool_record_stream, with a status.
+/// cudapool_record_stream with a status, for a stream of `stream_device`, which need not be the block's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cudapool_internal_record_stream(
     pointer: *mut c_void,
+    stream_device: c_int,
     stream: *mut CUstream_st,
 ) -> cudapool_status {
-    status(|| boundary::record_stream(pointer as u64, stream))
+    status(|| boundary::record_stream(pointer as u64, Some(boundary::ordinal(stream_device)?), stream))
+}
+
+/// cudapool_internal_empty_cache while a history is taken, which keeps `context`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cudapool_internal_empty_cache_watched(
+    context: cudapool_internal_object,
+) -> cudapool_status {
+    let context = into_context(context);
+    let empty = |device| watch(device, context.clone(), || global::global(device)?.empty_cache());
+    status(|| global::devices().map(empty).fold(Ok(()), Result::and))
 }
 
 /// cudapool_empty_cache, with a status.

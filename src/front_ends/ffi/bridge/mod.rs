@@ -7,9 +7,14 @@
 mod history;
 mod host;
 mod memory;
+mod notes;
 mod pools;
+mod recordings;
 mod scopes;
+mod segments;
 mod settings;
+mod sharing;
+mod trackers;
 
 use std::ffi::{CString, c_char, c_void};
 

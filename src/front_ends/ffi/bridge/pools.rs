@@ -4,11 +4,12 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::cudapool_internal_object;
+use crate::allocators::error::Error;
 use crate::allocators::interface::{PoolMemory, PoolScope, SegmentSource};
 use crate::device::Stream;
-use crate::front_ends::ffi::boundary::{allocator, allocator_if_used, status};
+use crate::front_ends::ffi::boundary::{allocator, allocator_if_used, or_print, status};
 use crate::front_ends::ffi::public::{CUstream_st, cudapool_pool_id, cudapool_status};
-use crate::front_ends::regions;
+use crate::front_ends::{global, regions};
 
 /// Supplies whole segments. The functions get `object.data`, and must not call the library.
 #[repr(C)]
@@ -48,7 +49,45 @@ pub unsafe extern "C" fn cudapool_internal_pool_retain_custom(
     status(|| allocator(device)?.retain_pool(id.into(), PoolMemory::Custom(Arc::new(source))))
 }
 
-/// Until cudapool_pool_end, serves from a private pool the allocations whose stream `accepts`.
+/// cudapool_pool_retain by PyTorch's rule: plain segments, which vLLM, SGLang and NCCL can export or register, unless
+/// the user has set expandable_segments:True.
+#[unsafe(no_mangle)]
+pub extern "C" fn cudapool_internal_pool_retain(device: c_int, id: cudapool_pool_id) -> cudapool_status {
+    status(|| allocator(device)?.retain_pool(id.into(), PoolMemory::SegmentsUnlessExpandable))
+}
+
+/// Makes each block of a private pool a whole segment.
+#[unsafe(no_mangle)]
+pub extern "C" fn cudapool_internal_pool_set_no_split(
+    device: c_int,
+    id: cudapool_pool_id,
+) -> cudapool_status {
+    status(|| allocator(device)?.change_pool_rules(id.into(), &|rules| rules.no_split = true))
+}
+
+/// Says whether a private pool's idle blocks serve other requests that would otherwise fail.
+#[unsafe(no_mangle)]
+pub extern "C" fn cudapool_internal_pool_set_use_on_oom(
+    device: c_int,
+    id: cudapool_pool_id,
+    use_on_oom: bool,
+) -> cudapool_status {
+    status(|| allocator(device)?.change_pool_rules(id.into(), &|rules| rules.use_on_oom = use_on_oom))
+}
+
+/// Gives back the idle memory of one private pool, on whichever devices have it. A failure is printed.
+#[unsafe(no_mangle)]
+pub extern "C" fn cudapool_internal_pool_empty(id: cudapool_pool_id) {
+    or_print(|| {
+        global::for_each(|allocator| match allocator.empty_pool(id.into()) {
+            Err(Error::UnknownPool(_)) => Ok(()),
+            result => result,
+        })
+    });
+}
+
+/// Until cudapool_pool_end, serves from a private pool the allocations whose stream `accepts`. That counts
+/// as a graph capture. A new pool is as from cudapool_internal_pool_retain.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cudapool_internal_pool_begin_filter(
     device: c_int,
@@ -62,7 +101,7 @@ pub unsafe extern "C" fn cudapool_internal_pool_begin_filter(
         // SAFETY: the function came with this object, which is alive.
         unsafe { accepts(filter.data, runtime_handle(stream)) }
     }));
-    status(|| regions::begin_capture(device as usize, id.into(), scope))
+    status(|| regions::begin_capture(device as usize, id.into(), PoolMemory::SegmentsUnlessExpandable, scope))
 }
 
 /// The number of users of a private pool.

@@ -1,13 +1,15 @@
 //! Reading and changing the settings, and saying which framework allocates here.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::Arc;
 
+use super::segments::BirthObserver;
 use super::{c_text, cudapool_internal_text_sink};
 use crate::allocators::error::Result;
 use crate::front_ends::ffi::boundary::status;
 use crate::front_ends::ffi::public::cudapool_status;
-use crate::front_ends::global;
 use crate::front_ends::setup::Framework;
+use crate::front_ends::{global, run_report};
 
 /// The settings that PyTorch reports.
 #[repr(C)]
@@ -16,7 +18,12 @@ pub struct cudapool_internal_settings {
     pub max_split_size: usize,
     /// 0 for none.
     pub garbage_collection_threshold: f64,
+    /// Whether new blocks of the general pool lie in pages, where the device has them.
     pub expandable_segments: bool,
+    /// Whether the user asked for that, which makes it so for private pools too.
+    pub is_expandable_by_request: bool,
+    /// 0 unless `record` is set.
+    pub record_max_entries: u64,
     pub roundup_power2_divisions: [u32; 16],
 }
 
@@ -33,6 +40,8 @@ pub unsafe extern "C" fn cudapool_internal_get_settings(
             max_split_size: config.max_split_size_bytes.map_or(usize::MAX, |bytes| bytes as usize),
             garbage_collection_threshold: config.garbage_collection_threshold.unwrap_or(0.0),
             expandable_segments: config.expandable_segments.unwrap_or(true),
+            is_expandable_by_request: config.expandable_segments == Some(true),
+            record_max_entries: if config.record { config.record_max_entries } else { 0 },
             roundup_power2_divisions: config.roundup_divisions,
         };
         // SAFETY: the sink came with this target.
@@ -51,7 +60,10 @@ pub unsafe extern "C" fn cudapool_internal_apply_settings(text: *const c_char) -
 /// Says that PyTorch allocates here, and so that every graph capture has a private pool open throughout.
 #[unsafe(no_mangle)]
 pub extern "C" fn cudapool_internal_serve_pytorch() -> cudapool_status {
-    status(|| serve(Framework::PyTorch))
+    status(|| {
+        serve(Framework::PyTorch)?;
+        global::observe_every_device(Box::new(|_| Arc::new(BirthObserver)))
+    })
 }
 
 /// Says that CuPy allocates here, and so that a graph capture may begin at any time.
@@ -61,6 +73,9 @@ pub extern "C" fn cudapool_internal_serve_cupy() -> cudapool_status {
 }
 
 fn serve(framework: Framework) -> Result<()> {
+    if global::devices().next().is_none() {
+        run_report::note_switch();
+    }
     global::change_setup(|setup| {
         setup.add_framework(framework);
         Ok(())

@@ -74,7 +74,7 @@ pub unsafe extern "C" fn cudapool_free_from_callback(pointer: *mut c_void, devic
 /// reused ahead of that work. NULL and pointers from elsewhere are ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cudapool_record_stream(pointer: *mut c_void, stream: *mut CUstream_st) {
-    or_print(|| boundary::record_stream(pointer as u64, stream));
+    or_print(|| boundary::record_stream(pointer as u64, None, stream));
 }
 
 /// Announces that `stream` gets no more work and is about to be destroyed. Its blocks may stay live.

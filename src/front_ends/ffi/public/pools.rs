@@ -28,7 +28,12 @@ pub unsafe extern "C" fn cudapool_pool_begin_capture(
     stream: *mut CUstream_st,
 ) -> cudapool_status {
     status(|| {
-        regions::begin_capture(device as usize, id.into(), PoolScope::Capture(boundary::stream(stream)))
+        regions::begin_capture(
+            device as usize,
+            id.into(),
+            PoolMemory::Default,
+            PoolScope::Capture(boundary::stream(stream)),
+        )
     })
 }
 

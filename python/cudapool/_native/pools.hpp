@@ -1,0 +1,76 @@
+// Private pools: where their memory comes from, and which allocations they serve.
+#pragma once
+
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <thread>
+
+#include "glue.hpp"
+
+namespace cudapool {
+
+using torch_alloc::CUDAAllocator;
+using StreamFilter = std::function<bool(cudaStream_t)>;
+
+// The segments of a MemPool that brings its own allocator, such as ncclMemAlloc.
+inline cudapool_internal_source segment_source(std::shared_ptr<CUDAAllocator> source, DeviceIndex device) {
+  using Source = std::pair<std::shared_ptr<CUDAAllocator>, DeviceIndex>;
+  return {{new Source(std::move(source), device), [](void* data) { delete static_cast<Source*>(data); }},
+          [](void* data, size_t size, cudaStream_t stream) noexcept -> void* {
+            try {
+              const auto& [allocator, device] = *static_cast<Source*>(data);
+              const c10::cuda::CUDAGuard guard(device);
+              const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+              return allocator->raw_alloc_with_stream(size, stream);
+            } catch (const std::exception& error) {
+              fprintf(stderr, "cudapool: a MemPool's allocator failed: %s\n", error.what());
+              return nullptr;
+            }
+          },
+          [](void* data, void* pointer) noexcept {
+            try {
+              const auto& [allocator, device] = *static_cast<Source*>(data);
+              const c10::cuda::CUDAGuard guard(device);
+              allocator->raw_delete(pointer);
+            } catch (const std::exception& error) {
+              fprintf(stderr, "cudapool: a MemPool's allocator failed to free: %s\n", error.what());
+            }
+          }};
+}
+
+// PyTorch opens every scope with a bare function, so what it is for has to be seen from its answers. That of
+// use_mem_pool takes any stream on this thread and none on another. That of a capture never takes the legacy stream.
+inline bool means_this_thread(const StreamFilter& filter) {
+  const auto answers = [&](cudaStream_t stream, bool expected) noexcept {
+    try {
+      return filter(stream) == expected;
+    } catch (const std::exception&) {
+      return false;
+    }
+  };
+  bool is_so = answers(nullptr, true) && answers(cudaStreamPerThread, true);
+  if (is_so) std::thread([&] { is_so = answers(nullptr, false); }).join();
+  return is_so;
+}
+
+inline void begin_scope(DeviceIndex device, MempoolId_t pool, StreamFilter filter) {
+  const auto accepts = [](void* data, cudaStream_t stream) noexcept {
+    try {
+      return (*static_cast<StreamFilter*>(data))(stream);
+    } catch (const std::exception&) {
+      // The stream's capture status could not be read. A private pool is safe whether or not it captures.
+      return true;
+    }
+  };
+  if (!means_this_thread(filter)) {
+    return check(cudapool_internal_pool_begin_filter(device, pool_id(pool), hand_over(std::move(filter)), accepts));
+  }
+  // torch.compile's pool comes to be here, and the scope alone would give it pages.
+  check(cudapool_internal_pool_retain(device, pool_id(pool)));
+  const cudapool_status status = cudapool_pool_begin_thread(device, pool_id(pool));
+  cudapool_pool_release(device, pool_id(pool));
+  check(status);
+}
+
+}  // namespace cudapool
