@@ -81,8 +81,10 @@ fn commands(criterion: &mut Criterion) {
     let trace = open("llama_lora");
     let in_force = Setup::as_recorded(&trace).unwrap().on(30 * GIB);
     group.bench_function("tune", |bencher| {
-        bencher
-            .iter(|| tune(&trace, &trace.devices[0], &in_force, &Settings::default(), &|_, _| ()).unwrap());
+        bencher.iter(|| {
+            tune(&trace, &trace.devices[0], &in_force, &Settings::default(), &Default::default(), &|_, _| ())
+                .unwrap()
+        });
     });
 }
 

@@ -136,7 +136,10 @@ pub mod internal {
     };
     pub use crate::tools::regions::Regions;
     #[cfg(feature = "cli")]
-    pub use crate::{cli::run as run_command, diagnosis::*};
+    pub use crate::{
+        cli::{HostAllocator, run as run_command},
+        diagnosis::*,
+    };
 
     #[cfg(feature = "simulator")]
     macro_rules! expose {

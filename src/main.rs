@@ -2,6 +2,11 @@
 
 use std::process::ExitCode;
 
+use cudapool::internal::{HostAllocator, run_command};
+
+#[global_allocator]
+static ALLOCATOR: HostAllocator = HostAllocator;
+
 fn main() -> ExitCode {
-    cudapool::internal::run_command(std::env::args_os()).into()
+    run_command(std::env::args_os()).into()
 }

@@ -1,9 +1,10 @@
 //! One function for each target. `cargo test` runs them too, on the files in `fuzz/inputs/`.
 
 use cudapool::Config;
-use cudapool::internal::explain::{explain_log, explain_trace};
+use cudapool::internal::explain::{Explanation, explain_log, explain_trace};
 use cudapool::internal::message::Log;
 use cudapool::internal::replay::{Policy, Setup, Start, replay};
+use cudapool::internal::settings_check::Check;
 use cudapool::internal::{CallCosts, GIB, Settings, Trace, parse_bytes};
 
 use crate::program::Program;
@@ -25,6 +26,9 @@ pub fn settings(input: &[u8]) {
         assert_eq!(corrected.parse().as_ref(), Ok(&config), "{corrected}");
         assert_eq!(config.to_string().parse().as_ref(), Ok(&config), "{config}");
     }
+    if let Some(line) = Check::new(&text, None).ok().and_then(|check| check.line) {
+        _ = Check::new(&line, "2.0".parse().ok());
+    }
     if let Ok(costs) = text.parse::<CallCosts>() {
         assert_eq!(costs.to_string().parse(), Ok(costs));
     }
@@ -44,11 +48,18 @@ pub fn csv(input: &[u8]) {
     }
 }
 
+/// JSON snapshots, Chrome traces and the viewer's page.
+pub fn structured(input: &[u8]) {
+    if input.first().is_some_and(|byte| b"{[<".contains(byte)) {
+        trace(input);
+    }
+}
+
 pub fn messages(input: &[u8]) {
     let Ok(log) = Log::read(input) else { return };
     let lines = input.iter().filter(|byte| b"\r\n".contains(byte)).count() + 1;
     assert!(log.messages.iter().all(|message| (1..=lines).contains(&message.line_number)));
-    explain_log("log", &log);
+    assert!(Explanation::combine(explain_log("log", &log, None)).is_some());
 }
 
 /// Whatever is read must also replay and be explained, or be refused, without a panic.

@@ -6,9 +6,10 @@ use anyhow::Context;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
+use super::exit::Exit;
 use super::input::{SCENARIO_PREFIX, load_trace};
 use super::replay_options::{ReplayOptions, check_modelled};
-use super::{Exit, output, progress};
+use super::{output, progress};
 use crate::allocators::config::Settings;
 use crate::simulator::compare::usual_contenders;
 use crate::simulator::replay::{Policy, Setup};

@@ -6,7 +6,8 @@ use anyhow::{Context, bail, ensure};
 use clap::{ArgGroup, value_parser};
 use serde::Serialize;
 
-use super::{Exit, input, output};
+use super::exit::Exit;
+use super::{input, output};
 use crate::diagnosis::estimate::{PeakModel, Recipe};
 use crate::support::units::{Bytes, KIB};
 

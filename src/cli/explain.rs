@@ -3,11 +3,12 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
-use super::evidence::{Evidence, load_evidence, name_of};
-use super::input::{choose_device, parse_capacity};
-use super::{Exit, output, progress};
+use super::evidence::{Evidence, files_in, load_evidence};
+use super::exit::Exit;
+use super::input::{choose_device, name_of, parse_capacity};
+use super::{output, progress};
 use crate::diagnosis::explain::{
     Explanation, History, Site, Verdict, allocator_name, explain_log, explain_trace,
 };
@@ -22,18 +23,20 @@ const OTHERS_SHOWN: usize = 16;
 #[command(after_help = "Examples:
   cudapool explain train.log
   cudapool explain rank*.pickle
+  cudapool explain dumps/
   cudapool explain -      (paste the error, then press Ctrl-D)
 
-Verdicts: too_large, full, fragmented, other_process, capped, inconsistent, no_failure.
+Verdicts: too_large, full, fragmented, other_process, capped, inconsistent, over_budget, outside_cache,
+undetermined, not_recognised, pressure, no_failure.
 
 Exit codes: 0 there is a verdict, 1 something failed but too few figures are left to say why, 2 bad arguments
 or input.")]
 pub struct Arguments {
-    /// Logs or pasted errors, or snapshots (one per rank); - for standard input
+    /// Logs, pasted errors, snapshots or Chrome traces (one per rank), or folders of them; - for standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 
-    /// The device's size, which snapshots do not record. A trace without a failure is replayed on it
+    /// The device's size, which snapshots and many messages lack. A trace without a failure is replayed on it
     #[arg(long, value_name = "SIZE", value_parser = parse_capacity)]
     capacity: Option<u64>,
 
@@ -48,19 +51,42 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
     // One snapshot at a time: all ranks together may not fit in memory.
-    let each = arguments.files.iter().map(|path| match load_evidence(path)? {
-        Evidence::Log(name, log) => Ok(explain_log(&name, &log)),
+    let explain_file = |path: &Path| match load_evidence(path)? {
+        Evidence::Log(name, log) => Ok(explain_log(&name, &log, arguments.capacity)),
         Evidence::Trace(trace) => explain_devices(path, &trace, arguments.device, arguments.capacity),
-    });
-    let explanation =
-        Explanation::combine(each.collect::<anyhow::Result<_>>()?).context("no file was given")?;
+    };
+    let (mut all, mut skipped) = (Vec::new(), Vec::new());
+    for path in &arguments.files {
+        if !path.is_dir() {
+            all.extend(explain_file(path)?);
+            continue;
+        }
+        // A folder also holds checkpoints, and the half-written dump of a rank that was killed.
+        let count = all.len();
+        for file in files_in(path)? {
+            explain_file(&file)
+                .map_or_else(|error| skipped.push(format!("{error:#}")), |each| all.extend(each));
+        }
+        let first_cause = skipped.first().map_or(String::new(), |cause| format!(" ({cause})"));
+        ensure!(
+            all.len() > count,
+            "{}: the folder holds no log or trace that can be read{first_cause}",
+            path.display()
+        );
+    }
+    let mut explanation = Explanation::combine(all).context("no file was given")?;
+    let unknown = &mut explanation.judgement.unknown;
+    unknown.extend(skipped.iter().take(OTHERS_SHOWN).map(|cause| format!("Skipped {cause}")));
+    unknown.extend(
+        (skipped.len() > OTHERS_SHOWN)
+            .then(|| format!("Skipped {} more files.", skipped.len() - OTHERS_SHOWN)),
+    );
     if arguments.json {
         output::print_json(&explanation)
     } else {
         output::print(text(&explanation)?.trim_end())
     }?;
-    let judgement = explanation.judgement;
-    Ok(Exit::success_if(judgement.verdict != Verdict::Inconsistent || judgement.certain))
+    Ok(Exit::success_if(!explanation.judgement.is_open()))
 }
 
 /// Explains the named device, or else all of them.
@@ -69,7 +95,7 @@ pub fn explain_devices(
     trace: &Trace,
     ordinal: Option<usize>,
     capacity_bytes: Option<u64>,
-) -> anyhow::Result<Explanation> {
+) -> anyhow::Result<Vec<Explanation>> {
     let name = name_of(path);
     let devices = match ordinal {
         None if !trace.devices.is_empty() => trace.devices.iter().collect(),
@@ -78,15 +104,12 @@ pub fn explain_devices(
     let bar = progress::bar("explaining", devices.len() as u64);
     let each =
         bar.wrap_iter(devices.into_iter()).map(|device| explain_trace(&name, trace, device, capacity_bytes));
-    let each = each.collect::<Result<_, _>>().with_context(|| name.clone())?;
-    Explanation::combine(each).context("the trace has no device")
+    each.collect::<Result<_, _>>().with_context(|| name.clone())
 }
 
 fn text(explanation: &Explanation) -> Result<String, std::fmt::Error> {
-    let Explanation { judgement, origin, history, others, .. } = explanation;
-    let doubt =
-        if judgement.certain || judgement.verdict == Verdict::Inconsistent { "" } else { " (most likely)" };
-    let mut out = format!("{}{doubt}: {}\n\n", <&str>::from(judgement.verdict), judgement.summary);
+    let Explanation { judgement, origin, history, .. } = explanation;
+    let mut out = format!("{}: {}\n\n", judgement.label(), judgement.summary);
     let failed_at = history.as_ref().and_then(|history| history.failed_at.as_ref());
     let place = std::iter::once(format!("in {origin}")).chain(failed_at.map(|site| format!("at {site}")));
     for line in place.chain(judgement.arithmetic.iter().cloned()) {
@@ -96,24 +119,35 @@ fn text(explanation: &Explanation) -> Result<String, std::fmt::Error> {
     if let Some(history) = history {
         history_text(&mut out, history, judgement.verdict)?;
     }
+    ranks_text(&mut out, explanation)?;
+    paragraphs(&mut out, "What cannot be known", &judgement.unknown)?;
+    Ok(out)
+}
+
+fn ranks_text(out: &mut String, explanation: &Explanation) -> std::fmt::Result {
+    let Explanation { judgement, origin, figures, others, comparison, .. } = explanation;
+    if others.is_empty() {
+        return Ok(());
+    }
+    paragraphs(out, "How the ranks and devices differ", comparison)?;
     let size = |bytes: Option<u64>| bytes.map_or("-".to_owned(), |bytes| Bytes(bytes).to_string());
-    let rows = others.iter().take(OTHERS_SHOWN).map(|other| {
-        let figures = &other.figures;
-        let verdict = <&str>::from(other.verdict).to_owned();
-        [
-            other.origin.clone(),
-            verdict,
-            size(figures.request_bytes),
-            size(figures.live_bytes),
-            size(figures.idle_bytes),
-        ]
-    });
-    table(&mut out, "Other ranks and devices", ["", "verdict", "request", "live", "idle"], rows, 2)?;
+    let mut shown: Vec<_> =
+        others.iter().map(|other| (&other.origin, other.verdict, &other.figures)).collect();
+    shown.sort_by_key(|&(_, verdict, figures)| (verdict == Verdict::NoFailure, figures.known() == 0));
+    shown.truncate(OTHERS_SHOWN);
+    let rows = std::iter::once((origin, judgement.verdict, figures)).chain(shown).map(
+        |(origin, verdict, figures)| {
+            let [request, live, idle] =
+                [figures.request_bytes, figures.live_bytes, figures.idle_bytes].map(size);
+            [origin.clone(), <&str>::from(verdict).to_owned(), request, live, idle]
+        },
+    );
+    let header = ["", "verdict", "request", "live", "idle"];
+    table(out, "Each at its failure, or else its peak", header, Vec::from_iter(rows).into_iter(), 2)?;
     if others.len() > OTHERS_SHOWN {
         writeln!(out, "  and {} more, which --json lists", others.len() - OTHERS_SHOWN)?;
     }
-    paragraphs(&mut out, "What cannot be known", &judgement.unknown)?;
-    Ok(out)
+    Ok(())
 }
 
 fn history_text(out: &mut String, history: &History, verdict: Verdict) -> std::fmt::Result {

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use super::{Exit, input, output};
+use super::exit::Exit;
+use super::{input, output};
 use crate::diagnosis::gpu_check::{self, Bench};
 
 /// Tests the allocator on a real GPU, measures the driver, and writes one report

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail};
 
-use super::progress;
+use super::{failure, progress};
 use crate::simulator::replay::CAPACITY_BYTES_MAX;
 use crate::simulator::scenario::Scenario;
 use crate::simulator::trace::{DeviceTrace, Trace};
@@ -15,8 +15,13 @@ use crate::support::units::{Bytes, MIB, parse_bytes};
 /// What a scenario's name starts with, where a file's could stand.
 pub const SCENARIO_PREFIX: &str = "scenario:";
 
+pub fn name_of(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
+}
+
 /// Reads a trace, with a progress bar if it is slow. `-` is standard input, and `scenario:NAME` a scenario.
 pub fn load_trace(path: &Path) -> anyhow::Result<Trace> {
+    failure::blame_for_host_memory(&name_of(path));
     if path == Path::new("-") {
         return Trace::read(io::stdin().lock()).context("standard input");
     }

@@ -3,7 +3,9 @@
 mod compare;
 mod estimate;
 mod evidence;
+mod exit;
 mod explain;
+mod failure;
 #[cfg(unix)]
 mod forwarding;
 mod gpu_check;
@@ -20,25 +22,11 @@ mod supervisor;
 mod tune;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
-
-/// How a command ended. Its value is the exit code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Exit {
-    Success = 0,
-    /// The command worked, and the answer is no: the trace does not fit, or nothing cures it.
-    No = 1,
-    /// The arguments or a file are at fault. A command reports this by returning an error.
-    BadInput = 2,
-}
-
-impl Exit {
-    fn success_if(condition: bool) -> Self {
-        if condition { Self::Success } else { Self::No }
-    }
-}
+use exit::Exit;
+pub use failure::HostAllocator;
 
 /// A CUDA caching allocator's simulator: replays allocation traces with no GPU, to say why a job ran out of
 /// memory and which setting cures it.
@@ -68,6 +56,12 @@ enum Command {
 
 impl Command {
     fn run(self) -> anyhow::Result<Exit> {
+        if matches!(self, Self::Explain(_) | Self::Report(_) | Self::Compare(_) | Self::Tune(_)) {
+            // Left to start on first use, when a trace has taken the memory, the threads would fail with a panic.
+            rayon::ThreadPoolBuilder::new().build_global().context(
+                "the host has too little memory to start threads; raise its limit, or set RAYON_NUM_THREADS=1",
+            )?;
+        }
         match self {
             #[cfg(unix)]
             Self::Run(arguments) => run::run(&arguments),
@@ -84,16 +78,19 @@ impl Command {
 
 /// Runs the command line, whose first item is the program's name, and returns the exit code.
 pub fn run(command_line: impl IntoIterator<Item = OsString>) -> u8 {
-    let arguments = match Arguments::try_parse_from(command_line) {
-        Ok(arguments) => arguments,
-        Err(help_or_error) => {
-            let _ = help_or_error.print();
-            return if help_or_error.use_stderr() { Exit::BadInput } else { Exit::Success } as u8;
+    let command_line: Vec<OsString> = command_line.into_iter().collect();
+    // What follows `run` may be the job's own.
+    let is_run = command_line.get(1).is_some_and(|command| command == "run");
+    failure::report_as_json(!is_run && command_line.iter().any(|argument| argument == "--json"));
+    let exit = match Arguments::try_parse_from(command_line) {
+        Ok(arguments) => {
+            arguments.command.run().unwrap_or_else(|error| failure::report(&format!("error: {error:#}")))
+        }
+        Err(error) if error.use_stderr() => failure::report(error.render().to_string().trim_end()),
+        Err(help) => {
+            let _ = help.print();
+            Exit::Success
         }
     };
-    let exit = arguments.command.run().unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "error: {error:#}");
-        Exit::BadInput
-    });
     exit as u8
 }

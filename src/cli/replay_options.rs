@@ -8,7 +8,7 @@ use anyhow::{Context, bail};
 use super::input::parse_capacity;
 use crate::allocators::config::{Config, Settings};
 use crate::device::{CallCosts, SimOptions};
-use crate::simulator::pytorch::TieBreak;
+use crate::diagnosis::environment::Release;
 use crate::simulator::replay::{Policy, Setup};
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct ReplayOptions {
 
     /// The release of PyTorch to model [default: the one that matches the snapshot, or 2.11]
     #[arg(long, value_name = "VERSION")]
-    torch_version: Option<TieBreak>,
+    pub torch_version: Option<Release>,
 
     /// What driver calls cost: vattention or kvcached (published figures), or a file of measured ones
     #[arg(long, value_name = "NAME|FILE", default_value = CallCosts::PROFILES[0], value_parser = parse_costs)]
@@ -42,7 +42,7 @@ impl ReplayOptions {
     pub fn setup(&self, policy: Policy, config: Config) -> Setup {
         Setup {
             capacity_bytes: self.capacity,
-            tie_break: self.torch_version,
+            tie_break: self.torch_version.and_then(|release| release.to_string().parse().ok()),
             lag_ticks: self.lag_ticks,
             ..Setup::new(policy, config)
         }

@@ -1,14 +1,17 @@
 //! `cudapool report`.
 
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use super::evidence::name_of;
+use super::exit::Exit;
 use super::explain::explain_devices;
-use super::input::{choose_device, load_trace, parse_capacity};
-use super::{Exit, output, progress};
+use super::input::{choose_device, load_trace, name_of, parse_capacity};
+use super::{output, progress};
+use crate::diagnosis::explain::Explanation;
 use crate::diagnosis::report::Report;
 
 /// Write one self-contained HTML page: the verdict, memory over time, a map of the holes, the top call sites
@@ -18,7 +21,7 @@ use crate::diagnosis::report::Report;
 
 Exit codes: 0 the page was written, 2 bad arguments or input.")]
 pub struct Arguments {
-    /// A PyTorch memory snapshot or a CSV, gzipped or not; - for standard input; or scenario:NAME
+    /// A PyTorch memory snapshot, a Chrome trace or a CSV, gzipped or not; - for standard input; or scenario:NAME
     trace: PathBuf,
 
     /// The page to write; - for standard output
@@ -47,7 +50,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
     ensure!(!is_the_trace, "{}: the page would overwrite the trace", page_path.display());
 
     let trace = load_trace(path)?;
-    let explanation = explain_devices(path, &trace, *device, *capacity)?;
+    let explanation = Explanation::combine(explain_devices(path, &trace, *device, *capacity)?)
+        .context("the trace has no device")?;
     let history = choose_device(&trace, explanation.figures.device.map(|ordinal| ordinal as usize))?;
     let bar = progress::bar("replaying", 1);
     let advance = |columns| {
@@ -58,12 +62,12 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
         Report::new(&trace, history, explanation, *capacity, &advance).with_context(|| name_of(path))?;
     drop(bar);
 
-    let page = report.html();
+    let page = report.html()?;
     if to_stdout {
         output::print(page)?;
         return Ok(Exit::Success);
     }
-    std::fs::write(page_path, &page).with_context(|| page_path.display().to_string())?;
+    replace_file(page_path, &page).with_context(|| page_path.display().to_string())?;
     let judgement = &report.explanation.judgement;
     if *json {
         output::print_json(&json!({
@@ -76,10 +80,32 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
     } else {
         output::print(format!(
             "{}: {}\nwrote {}",
-            <&str>::from(judgement.verdict),
+            judgement.label(),
             judgement.summary,
-            page_path.display()
+            output::printable(&name_of(page_path))
         ))
     }?;
     Ok(Exit::Success)
+}
+
+/// Writes beside the file and then renames, so that a write that fails leaves the previous page as it was.
+fn replace_file(path: &Path, text: &str) -> io::Result<()> {
+    let previous = path.metadata().ok();
+    if previous.as_ref().is_some_and(|previous| !previous.is_file()) {
+        return fs::write(path, text);
+    }
+    let path = match previous {
+        // A link is written through, and a read-only page is not replaced.
+        Some(_) => File::options().write(true).open(path).and_then(|_| path.canonicalize())?,
+        None => std::path::absolute(path)?,
+    };
+    // SAFETY: Ignoring a signal installs no handler. A limit on file size then gives an error, and does not kill.
+    #[cfg(unix)]
+    let _ = unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    // Made in this way, it has a new file's usual permissions, and not a temporary one's.
+    let mut file = tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), |name| File::create_new(name))?;
+    previous.map_or(Ok(()), |previous| file.as_file().set_permissions(previous.permissions()))?;
+    file.as_file_mut().write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
 }

@@ -8,7 +8,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use super::{Exit, run_summary, supervisor};
+use super::exit::Exit;
+use super::{run_summary, supervisor};
 use crate::allocators::config::Config;
 use crate::front_ends::record_path;
 use crate::front_ends::run_report::{self, Report};

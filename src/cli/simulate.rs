@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use anyhow::Context;
 use serde_json::{Value, json};
 
+use super::exit::Exit;
 use super::input::{choose_device, load_trace};
+use super::output;
 use super::replay_options::{ReplayOptions, check_modelled, shown};
-use super::{Exit, output};
 use crate::allocators::config::{Config, Settings};
 use crate::simulator::replay::{Outcome, Policy, Setup, Start, replay};
 use crate::simulator::trace::{DeviceTrace, Trace};
@@ -24,7 +25,7 @@ snapshot is made again.
 
 Exit codes: 0 it fits, 1 it runs out of memory, 2 bad arguments or input.")]
 pub struct Arguments {
-    /// A PyTorch memory snapshot or a CSV, gzipped or not; - for standard input; or scenario:NAME
+    /// A PyTorch memory snapshot, a Chrome trace or a CSV, gzipped or not; - for standard input; or scenario:NAME
     trace: PathBuf,
 
     /// The allocator

@@ -6,12 +6,15 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde_json::{Value, json};
 
+use super::exit::Exit;
 use super::input::{choose_device, load_trace};
 use super::replay_options::{ReplayOptions, check_modelled, shown};
-use super::{Exit, output, progress};
+use super::{output, progress};
 use crate::allocators::config::Settings;
+use crate::diagnosis::environment::Environment;
+use crate::diagnosis::settings_check::Check;
 use crate::diagnosis::tune::{Suggestion, Tuning, tune};
-use crate::simulator::replay::{Outcome, Policy, Setup};
+use crate::simulator::replay::{Outcome, Policy, ROOMY_BYTES, Setup};
 use crate::simulator::trace::Trace;
 use crate::support::units::Bytes;
 
@@ -20,12 +23,13 @@ use crate::support::units::Bytes;
 #[command(after_help = "Examples:
   cudapool tune snapshot.pickle --capacity 24GiB
   cudapool tune --conf 'max_split_size_mb=512MB; expandable_segments=true'
+  cudapool tune --conf 'export PYTORCH_ALLOC_CONF=expandable_segments:True' --torch-version 2.9
 
 If the snapshot ran out of memory, --device and --capacity default to the device on which it did.
 
 Exit codes: 0 the trace fits, as it is or with a suggestion, 1 nothing makes it fit, 2 bad arguments or input.")]
 pub struct Arguments {
-    /// A PyTorch memory snapshot or a CSV, gzipped or not; - for standard input; or scenario:NAME
+    /// A PyTorch memory snapshot, a Chrome trace or a CSV, gzipped or not; - for standard input; or scenario:NAME
     #[arg(required_unless_present = "conf")]
     trace: Option<PathBuf>,
 
@@ -42,52 +46,42 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
-    let typed = arguments.conf.as_deref().map(str::parse::<Settings>).transpose().context("--conf")?;
-    match &arguments.trace {
-        Some(path) => search(arguments, path, typed),
-        None => check(arguments, &typed.unwrap_or_default()),
+    let check = |typed| Check::new(typed, arguments.options.torch_version);
+    let typed = arguments.conf.as_deref().map(check).transpose().context("--conf")?;
+    match (&arguments.trace, typed) {
+        (Some(path), typed) => search(arguments, path, typed),
+        (None, typed) => print_check(&typed.context("give a trace or --conf")?, arguments.options.json),
     }
 }
 
-fn check(arguments: &Arguments, settings: &Settings) -> anyhow::Result<Exit> {
-    let (corrected, for_pytorch) = (settings.to_string(), settings.for_pytorch());
-    let was_correct = arguments.conf.as_ref() == Some(&corrected);
-    let remarks = remarks(settings);
-    if arguments.options.json {
-        let result = json!({ "conf": corrected, "pytorch_conf": for_pytorch, "was_correct": was_correct, "remarks": remarks });
-        output::print_json(&result)?;
+fn print_check(check: &Check, as_json: bool) -> anyhow::Result<Exit> {
+    let Check { settings, line, is_spelled_correctly, faults, remarks } = check;
+    let remarks: Vec<&String> = faults.iter().chain(remarks).collect();
+    if as_json {
+        output::print_json(&json!({
+            "conf": settings.to_string(),
+            "pytorch_conf": settings.for_pytorch(),
+            "line": line,
+            "was_correct": *is_spelled_correctly && faults.is_empty(),
+            "remarks": remarks,
+        }))?;
     } else {
-        let verdict =
-            if was_correct { "The settings are spelled correctly:" } else { "The settings, corrected:" };
-        output::print(format!("{verdict}\n  {}", output::printable(&corrected)))?;
+        let verdict = match (is_spelled_correctly, faults.is_empty()) {
+            (true, true) => "The settings are spelled correctly:",
+            (true, false) => "The settings are spelled correctly, but will not work:",
+            (false, _) => "The settings, corrected:",
+        };
+        output::print(format!(
+            "{verdict}\n  {}",
+            output::printable(line.as_ref().unwrap_or(&settings.to_string()))
+        ))?;
         remarks.iter().try_for_each(|remark| output::print(output::printable(remark)))?;
     }
     Ok(Exit::Success)
 }
 
-/// Where settings are valid and yet do not do what they seem to.
-fn remarks(settings: &Settings) -> Vec<String> {
-    let config = settings.clone().into_config();
-    let mut remarks = Vec::new();
-    if settings.for_pytorch() != settings.to_string() {
-        remarks.push(format!(
-            "PyTorch refuses cudapool's own options. Without them: {}",
-            shown(&settings.for_pytorch())
-        ));
-    }
-    if config.garbage_collection_threshold.is_some() && config.memory_fraction >= 1.0 {
-        remarks.push(
-            "PyTorch ignores garbage_collection_threshold unless a memory fraction below 1 is set."
-                .to_owned(),
-        );
-    }
-    if config.expandable_segments == Some(true) && config.max_split_size_bytes.is_some() {
-        remarks.push("With expandable segments, max_split_size_mb makes PyTorch map new pages while large blocks sit idle.".to_owned());
-    }
-    remarks
-}
-
-fn search(arguments: &Arguments, path: &Path, typed: Option<Settings>) -> anyhow::Result<Exit> {
+fn search(arguments: &Arguments, path: &Path, typed: Option<Check>) -> anyhow::Result<Exit> {
+    let (typed, faults) = typed.map(|check| (check.settings, check.faults)).unzip();
     let trace = load_trace(path)?;
     let history = choose_device(&trace, arguments.options.device.or_else(|| failed_device(&trace)))?;
     let settings = typed.map_or_else(|| trace.settings.parse(), Ok);
@@ -104,15 +98,25 @@ fn search(arguments: &Arguments, path: &Path, typed: Option<Settings>) -> anyhow
         ..arguments.options.setup(policy, settings.clone().into_config())
     };
 
+    let mut environment = Environment::of(&trace);
+    environment.release = arguments.options.torch_version.or(environment.release);
+
     let bar = progress::bar("replaying", 1);
-    let tuning = tune(&trace, history, &in_force, &settings, &|done, steps| {
+    let tuning = tune(&trace, history, &in_force, &settings, &environment, &|done, steps| {
         bar.set_length(steps);
         bar.set_position(done);
     })?;
     drop(bar);
     let starts_late = history.has_layout() && !history.older_buffers.is_empty();
     let late_recording_bytes = starts_late.then(|| history.peak_reserved_bytes());
-    let advice = Advice { tuning, in_force, settings, device: history.ordinal, late_recording_bytes };
+    let advice = Advice {
+        tuning,
+        in_force,
+        settings,
+        device: history.ordinal,
+        late_recording_bytes,
+        faults: faults.unwrap_or_default(),
+    };
     if arguments.options.json {
         output::print_json(&advice.json(&arguments.options))
     } else {
@@ -132,6 +136,8 @@ struct Advice {
     device: usize,
     /// What the snapshot held, if its history starts after memory was allocated.
     late_recording_bytes: Option<u64>,
+    /// Why the settings that were typed may not have been in force.
+    faults: Vec<String>,
 }
 
 impl Advice {
@@ -153,7 +159,8 @@ impl Advice {
         let suggestion = |suggestion: &Suggestion| {
             let Suggestion { policy, settings, outcome, smallest_device_bytes, .. } = suggestion;
             let mut object = figures(*policy, settings, outcome, *smallest_device_bytes);
-            object["line"] = suggestion.line().into();
+            object["line"] = suggestion.line.clone().into();
+            object["needs_larger_device"] = suggestion.needs_larger_device.into();
             object["saved_bytes"] = suggestion.saved_bytes.into();
             object["extra_driver_calls"] = suggestion.extra_driver_calls.into();
             object
@@ -165,6 +172,7 @@ impl Advice {
             "in_force": figures(self.in_force.policy, &self.settings, &tuning.baseline, tuning.baseline_smallest_device_bytes),
             "suggestions": tuning.suggestions.iter().map(suggestion).collect::<Vec<_>>(),
             "settings_tried": tuning.settings_tried,
+            "remarks": self.faults,
             "conclusive": tuning.is_conclusive,
         })
     }
@@ -192,18 +200,28 @@ impl Advice {
         }
         writeln!(text, "{}.", needs(self.tuning.baseline_smallest_device_bytes))?;
 
+        self.faults.iter().try_for_each(|fault| writeln!(text, "{}", output::printable(fault)))?;
+
         for suggestion in suggestions {
             let outcome = &suggestion.outcome;
             let since = suggestion
                 .pytorch_since()
                 .map_or(String::new(), |release| format!("  # PyTorch {release} or later"));
-            writeln!(text, "\n  {}{since}", output::printable(&suggestion.line()))?;
+            // cmd has no comment that can follow a command.
+            let gap = if suggestion.line.starts_with("set ") && !since.is_empty() { "\n  " } else { "" };
+            writeln!(text, "\n  {}{gap}{since}", output::printable(&suggestion.line))?;
             let (saved, held) = (Bytes(suggestion.saved_bytes), Bytes(outcome.peak_reserved_bytes()));
             writeln!(
                 text,
                 "    Saves {saved}: it fits, holds {held}{}.",
                 needs(suggestion.smallest_device_bytes)
             )?;
+            if suggestion.needs_larger_device {
+                writeln!(
+                    text,
+                    "    That is a larger device than the settings in force need: on a full card it saves nothing."
+                )?;
+            }
             let (calls, extra) = (outcome.driver_calls(), suggestion.extra_driver_calls);
             let millis = options.costs.time(&outcome.counters).as_millis();
             writeln!(
@@ -223,7 +241,9 @@ impl Advice {
                 text,
                 "Keep these settings: none of the {settings_tried} that were replayed does better."
             ),
-            (true, false) if *settings_tried == 0 => {
+            (true, false)
+                if Some(baseline.peak_live_bytes) > self.in_force.capacity_bytes.or(Some(ROOMY_BYTES)) =>
+            {
                 write!(
                     text,
                     "No setting can help: the live memory alone is more than the device has. Use less, as with a smaller batch."

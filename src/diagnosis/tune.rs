@@ -7,6 +7,8 @@ use rayon::prelude::*;
 use crate::allocators::config::Settings;
 use crate::allocators::error::Result;
 use crate::device::CallCosts;
+use crate::diagnosis::environment::Environment;
+use crate::diagnosis::settings_check::refusal;
 use crate::simulator::replay::{Outcome, Policy, ROOMY_BYTES, Setup, Start, replay, smallest_device_bytes};
 use crate::simulator::trace::{DeviceTrace, Trace};
 use crate::support::units::MIB;
@@ -63,19 +65,18 @@ pub struct Suggestion {
     pub saved_bytes: u64,
     /// How many more driver calls they make, compared in the same way.
     pub extra_driver_calls: i64,
+    /// Whether their smallest device is larger than that of the settings in force.
+    pub needs_larger_device: bool,
+    /// What to paste into a shell.
+    pub line: String,
 }
 
 impl Suggestion {
-    /// What to paste into a shell.
-    pub fn line(&self) -> String {
-        let settings = self.settings.to_string();
-        let is_plain =
-            !settings.is_empty() && settings.chars().all(|c| c.is_ascii_alphanumeric() || "_:,.".contains(c));
-        let quoted = if is_plain { settings } else { format!("'{}'", settings.replace('\'', r"'\''")) };
-        match self.policy {
-            Policy::Pytorch => format!("export PYTORCH_CUDA_ALLOC_CONF={quoted}"),
-            Policy::Cudapool => format!("CUDAPOOL_ALLOC_CONF={quoted} cudapool run -- python train.py"),
-        }
+    /// Whether it holds no more and makes no more calls than another, and does better on one count.
+    fn beats(&self, other: &Self) -> bool {
+        let [own, theirs] =
+            [self, other].map(|one| (one.outcome.peak_reserved_bytes(), one.outcome.driver_calls()));
+        own.0 <= theirs.0 && own.1 <= theirs.1 && own != theirs
     }
 
     /// The oldest release of PyTorch that is known to take all of these settings.
@@ -88,12 +89,13 @@ impl Suggestion {
 }
 
 /// Searches for what beats `in_force`, whose device, failed request and release of PyTorch every replay shares.
-/// `typed` spells its settings, and `progress` is told how many steps of how many are done.
+/// `typed` spells its settings, only what `environment` has is tried, and `progress` is told how many steps of how many are done.
 pub fn tune(
     trace: &Trace,
     history: &DeviceTrace,
     in_force: &Setup,
     typed: &Settings,
+    environment: &Environment,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<Tuning> {
     let (reference, baseline, is_conclusive) = baseline(trace, history, in_force)?;
@@ -107,7 +109,12 @@ pub fn tune(
     };
     let is_hopeless = baseline.peak_live_bytes > in_force.capacity_bytes.unwrap_or(ROOMY_BYTES);
     let mut candidates = if is_hopeless { Vec::new() } else { candidates(typed) };
-    candidates.retain(|(policy, settings)| !setup_of(*policy, settings).is_same_allocator(in_force));
+    candidates.retain(|(policy, settings)| {
+        let is_refused = |setting| refusal(setting, environment).is_some();
+        environment.takes(*policy)
+            && !(*policy == Policy::Pytorch && settings.entries().iter().any(is_refused))
+            && !setup_of(*policy, settings).is_same_allocator(in_force)
+    });
 
     // A search for the smallest device is about ten replays, and there are up to four of them.
     let (steps, steps_done) = (candidates.len() as u64 + 40, AtomicU64::new(0));
@@ -117,6 +124,8 @@ pub fn tune(
         let outcome = replay(trace, history, &setup_of(*policy, settings)).inspect(|_| advance(1))?;
         let (policy, settings) = (*policy, settings.clone());
         Ok(Suggestion {
+            line: environment.line(policy, &settings.to_string()),
+            needs_larger_device: false,
             policy,
             settings,
             outcome,
@@ -141,13 +150,16 @@ pub fn tune(
         suggestion.saved_bytes =
             yardstick.peak_reserved_bytes().saturating_sub(outcome.peak_reserved_bytes());
         suggestion.extra_driver_calls = outcome.driver_calls() as i64 - yardstick.driver_calls() as i64;
-        smallest(&setup_of(suggestion.policy, &suggestion.settings))
-            .map(|bytes| suggestion.smallest_device_bytes = bytes)
+        let bytes = smallest(&setup_of(suggestion.policy, &suggestion.settings))?;
+        suggestion.smallest_device_bytes = bytes;
+        suggestion.needs_larger_device =
+            baseline_smallest_device_bytes.is_some_and(|least| bytes > Some(least));
+        Result::<()>::Ok(())
     })?;
     Ok(Tuning {
         baseline,
         baseline_smallest_device_bytes,
-        suggestions,
+        suggestions: ranked(suggestions),
         settings_tried: candidates.len(),
         is_conclusive,
     })
@@ -193,6 +205,17 @@ fn best_of(mut replayed: Vec<Suggestion>, baseline: &Outcome) -> Vec<Suggestion>
         }
     }
     best
+}
+
+/// Keeps the order by score, except that what needs a larger device comes last, and that nothing stands above what
+/// beats it on both memory and calls.
+fn ranked(mut rest: Vec<Suggestion>) -> Vec<Suggestion> {
+    rest.sort_by_key(|suggestion| suggestion.needs_larger_device);
+    let next = || {
+        let unbeaten = rest.iter().position(|one| !rest.iter().any(|other| other.beats(one)))?;
+        Some(rest.remove(unbeaten))
+    };
+    std::iter::from_fn(next).collect()
 }
 
 /// Waste and stalls on one scale: a share of live memory.

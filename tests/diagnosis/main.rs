@@ -1,9 +1,12 @@
 //! `explain`, `report` and `estimate`, run as a user runs them.
 #![cfg(feature = "cli")]
 
+mod cases;
 mod estimate;
 mod explain;
+mod ranks;
 mod report;
+mod robustness;
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -26,7 +29,12 @@ impl Ran {
 
 fn cudapool<'a>(arguments: impl IntoIterator<Item = &'a str>, input: impl AsRef<[u8]>) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_cudapool"));
-    command.args(arguments).current_dir(env!("CARGO_MANIFEST_DIR"));
+    command.args(arguments);
+    finish(command, input)
+}
+
+fn finish(mut command: Command, input: impl AsRef<[u8]>) -> Ran {
+    command.current_dir(env!("CARGO_MANIFEST_DIR"));
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // A command that refuses its input need not read all of it.
@@ -34,6 +42,14 @@ fn cudapool<'a>(arguments: impl IntoIterator<Item = &'a str>, input: impl AsRef<
     let output = child.wait_with_output().unwrap();
     let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Ran { code: output.status.code().unwrap(), out, errors }
+}
+
+/// Runs the command under a shell's limit, such as `-v 100000`.
+fn run_limited(limit: &str, line: &str) -> Ran {
+    let script = format!("ulimit {limit}; exec \"$0\" {line}");
+    let mut command = Command::new("sh");
+    command.args(["-c", &script, env!("CARGO_BIN_EXE_cudapool")]).env("RAYON_NUM_THREADS", "1");
+    finish(command, "")
 }
 
 fn run(line: &str) -> Ran {

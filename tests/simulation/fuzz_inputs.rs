@@ -24,4 +24,4 @@ macro_rules! targets {
     )*};
 }
 
-targets!(operations settings pickle csv messages);
+targets!(operations settings pickle csv structured messages);

@@ -1,16 +1,24 @@
 //! The search for better settings.
 
+use cudapool::internal::environment::Environment;
 use cudapool::internal::replay::{Policy, Setup};
 use cudapool::internal::tune::{Tuning, tune};
 use cudapool::internal::{GIB, MIB, Trace};
 
 use crate::pickling::{segment, snapshot};
-use crate::{read, run, scenario, setup, small_snapshot};
+use crate::{project_file, read, run, scenario, setup, small_snapshot};
 
 fn tuned(trace: &Trace, conf: &str, capacity_bytes: Option<u64>) -> Tuning {
     let in_force = Setup { capacity_bytes, retries_failure: true, ..setup(Policy::Pytorch, conf) };
-    tune(trace, &trace.devices[0], &in_force, &conf.parse().unwrap(), &|done, steps| assert!(done <= steps))
-        .unwrap()
+    tune(
+        trace,
+        &trace.devices[0],
+        &in_force,
+        &conf.parse().unwrap(),
+        &Environment::of(trace),
+        &|done, steps| assert!(done <= steps),
+    )
+    .unwrap()
 }
 
 #[test]
@@ -37,7 +45,7 @@ fn what_is_in_force_is_never_suggested_and_other_keys_are_kept() {
     assert!(!tuning.suggestions.is_empty());
     for suggestion in &tuning.suggestions {
         assert_ne!(suggestion.settings.to_string(), "pinned_num_register_threads:8,expandable_segments:True");
-        assert!(suggestion.line().contains("=pinned_num_register_threads:8"), "{}", suggestion.line());
+        assert!(suggestion.line.contains("=pinned_num_register_threads:8"), "{}", suggestion.line);
         assert!(suggestion.outcome.peak_reserved_bytes() < tuning.baseline.peak_reserved_bytes());
     }
 }
@@ -63,4 +71,41 @@ fn a_cure_covers_the_request_that_failed() {
 fn idle_memory_of_unknown_origin_is_not_claimed_as_a_saving() {
     let trace = read(snapshot(&[], &[segment(GIB, &[(200 * MIB, Some(200 * MIB)), (4 * GIB, None)])]));
     assert!(tuned(&trace, "", None).suggestions.is_empty());
+}
+
+fn case(name: &str) -> Trace {
+    Trace::open(&project_file(&format!("tests/cases/reports/{name}.csv"))).unwrap()
+}
+
+#[test]
+fn nothing_is_ranked_above_what_beats_it_on_both_counts() {
+    let suggestions = tuned(&case("tune-worse-first"), "", Some(80 * GIB)).suggestions;
+    let counts: Vec<_> = suggestions
+        .iter()
+        .map(|one| (one.outcome.peak_reserved_bytes(), one.outcome.driver_calls()))
+        .collect();
+    assert!(counts.len() > 1);
+    for (index, upper) in counts.iter().enumerate() {
+        assert!(
+            counts[index..].iter().all(|lower| lower == upper || lower.0 > upper.0 || lower.1 > upper.1),
+            "{counts:?}"
+        );
+    }
+}
+
+#[test]
+fn a_suggestion_that_needs_a_larger_device_says_so() {
+    let tuning = tuned(&case("tune-needs-bigger-card"), "expandable_segments:True", Some(24 * GIB));
+    let flagged = tuning.suggestions.iter().find(|suggestion| suggestion.needs_larger_device).unwrap();
+    assert!(flagged.smallest_device_bytes > tuning.baseline_smallest_device_bytes);
+}
+
+#[test]
+fn only_what_the_release_takes_is_suggested() {
+    let (trace, old) = (case("tune-worse-first"), Environment::with_release("2.0.1".parse().ok()));
+    let tuning =
+        tune(&trace, &trace.devices[0], &setup(Policy::Pytorch, ""), &Default::default(), &old, &|_, _| ())
+            .unwrap();
+    assert!(!tuning.suggestions.is_empty());
+    assert!(tuning.suggestions.iter().all(|suggestion| suggestion.pytorch_since() == Some("1.13")));
 }

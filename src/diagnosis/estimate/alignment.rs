@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Line;
+use super::line::Line;
 use crate::simulator::trace::{Action, BufferId, DeviceTrace};
 
 /// Kernels choose other temporaries for other shapes. Up to this many are skipped to get back in step.

@@ -3,15 +3,20 @@
 
 use std::collections::BTreeMap;
 
+use super::advice::{cure, how_to_record, use_less};
+use super::explanation::{Explanation, History};
 use super::holes::{self, block_bytes};
-use super::sites::{blamed_lines, top_sites};
+use super::judgement::{Judgement, Verdict};
+use super::libraries;
+use super::sites::{Site, blamed_lines, top_sites};
 use super::trend::{TrendKind, trend};
 use super::trials::{recorded_setup, try_rivals};
-use super::{Explanation, HOW_TO_RECORD, History, Judgement, Site, Verdict, judge};
+use super::verdict::{fragmented, idle_matters, judge};
 use crate::allocators::error::Result;
 use crate::allocators::interface::{PoolId, SegmentSnapshot};
-use crate::diagnosis::message::{Figures, Source};
-use crate::simulator::replay::{CAPACITY_BYTES_MAX, Setup, replay, replay_watched};
+use crate::diagnosis::environment::Environment;
+use crate::diagnosis::message::{Figures, Library, Source};
+use crate::simulator::replay::{CAPACITY_BYTES_MAX, Failure, Policy, Setup, replay, replay_watched};
 use crate::simulator::trace::{Action, Buffer, DeviceTrace, Event, Segment, Trace};
 use crate::support::units::Bytes;
 
@@ -25,14 +30,31 @@ pub fn explain_trace(
     device: &DeviceTrace,
     capacity_bytes: Option<u64>,
 ) -> Result<Explanation> {
-    let mut case = Case { trace, device, figures: Figures::default(), history: History::default() };
+    let environment = Environment::of(trace);
+    let mut case =
+        Case { trace, device, environment, figures: Figures::default(), history: History::default() };
     let recorded = recorded_setup(trace);
-    let mut judgement = match (device.failures().next_back(), capacity_bytes) {
+    let failure = device.failures().next_back();
+    let mut judgement = match (failure, capacity_bytes) {
         (Some((moment, event)), _) => case.recorded_failure(moment, event, capacity_bytes, &recorded)?,
         (_, Some(capacity_bytes)) => case.replayed_failure(&recorded.on(capacity_bytes))?,
         _ => case.no_failure(),
     };
     case.add_trend(&mut judgement);
+    if let Some(step) = case.contradiction() {
+        judgement = match judgement.verdict {
+            Verdict::NoFailure => Judgement::new(
+                Verdict::Inconsistent,
+                format!("{MISFIT}, so its figures cannot be trusted."),
+            )
+            .because(step)
+            .advise(format!(
+                "Record it again in one go, with no action skipped, and do not join or edit snapshots. {}",
+                how_to_record(&environment)
+            )),
+            _ => judgement.doubt(format!("{MISFIT}: {step}.")),
+        };
+    }
     if let Err(error) = Setup::as_recorded(trace) {
         judgement
             .unknown
@@ -42,14 +64,20 @@ pub fn explain_trace(
         judgement.unknown.push("Which lines allocated the memory: the trace has no call stacks.".to_owned());
     }
     let figures = Figures { device: u32::try_from(device.ordinal).ok(), ..case.figures };
-    let origin = format!("{name}, device {}", device.ordinal);
-    Ok(Explanation { judgement, origin, figures, history: Some(case.history), others: Vec::new() })
+    Ok(Explanation {
+        history: Some(case.history),
+        failure_time_us: failure.map(|(_, event)| event.time_us).filter(|&time_us| time_us > 0),
+        ..Explanation::new(judgement, name, &format!(", device {}", device.ordinal), trace.rank, figures)
+    })
 }
+
+const MISFIT: &str = "The snapshot's history does not fit its segments";
 
 /// The evidence gathered so far.
 struct Case<'a> {
     trace: &'a Trace,
     device: &'a DeviceTrace,
+    environment: Environment,
     figures: Figures,
     history: History,
 }
@@ -63,8 +91,39 @@ impl Case<'_> {
         recorded: &Setup,
     ) -> Result<Judgement> {
         self.look_at(moment, Some(event));
+        let mut judgement = if self.trace.is_from_rmm {
+            self.figures = Figures { request_bytes: Some(event.bytes), total_bytes, ..self.figures.clone() };
+            libraries::refused(Library::Rmm, &self.figures)
+        } else if let Some(profiled) = &self.device.profiled {
+            let live_bytes = self.figures.live_bytes.unwrap_or(0);
+            self.figures.request_bytes = Some(event.bytes);
+            self.figures.total_bytes =
+                total_bytes.or(profiled.total_bytes).map(|bytes| bytes.min(CAPACITY_BYTES_MAX));
+            self.figures.idle_bytes =
+                profiled.held_at_failure_bytes.map(|held| held.saturating_sub(live_bytes));
+            // What the process once held is the most that it is known to have been able to reach.
+            let reach_bytes = profiled.peak_held_bytes.min(CAPACITY_BYTES_MAX);
+            self.judge_and_try(&Setup { retries_failure: true, ..recorded.on(reach_bytes) })?
+        } else {
+            self.failure_in_snapshot(event, total_bytes, recorded)?
+        };
+        let (failures, later) = (self.device.failures().count(), allocations(&self.device.events[moment..]));
+        if failures > 1 || later > 0 {
+            judgement.unknown.push(format!(
+                "Whether this failure ended the job. It is the last of {failures} in the trace, and {later} \
+                 allocations follow it."
+            ));
+        }
+        Ok(judgement)
+    }
+
+    fn failure_in_snapshot(
+        &mut self,
+        event: &Event,
+        total_bytes: Option<u64>,
+        recorded: &Setup,
+    ) -> Result<Judgement> {
         self.look_at_layout(event.stream);
-        self.history.failure_time_us = Some(event.time_us).filter(|&time_us| time_us > 0);
         let fraction = recorded.config.memory_fraction;
         let limit_bytes =
             total_bytes.filter(|_| fraction < 1.0).map(|bytes| (bytes as f64 * fraction) as u64);
@@ -79,18 +138,16 @@ impl Case<'_> {
             self.device.capacity_at_failure_bytes().unwrap_or(event.address).min(CAPACITY_BYTES_MAX);
         let mut judgement =
             self.judge_and_try(&Setup { retries_failure: true, ..recorded.on(reach_bytes) })?;
+        if matches!(judgement.verdict, Verdict::Fragmented | Verdict::Full)
+            && self.recorded_free_was_pending(event, recorded)
+        {
+            blame_pending_free(&mut judgement);
+        }
         if total_bytes.is_none() && judgement.verdict != Verdict::Capped {
             judgement.unknown.push(format!(
                 "A snapshot does not record the device's size. This process could reach {}; if the device is much \
                  larger, something else held the rest. Give --capacity to check.",
                 Bytes(reach_bytes)
-            ));
-        }
-        let (failures, later) = (self.device.failures().count(), allocations(&self.device.events[moment..]));
-        if failures > 1 || later > 0 {
-            judgement.unknown.push(format!(
-                "Whether this failure ended the job. It is the last of {failures} in the trace, and {later} \
-                 allocations follow it."
             ));
         }
         Ok(judgement)
@@ -105,7 +162,7 @@ impl Case<'_> {
             return Ok(judgement);
         };
         self.look_at(failure.event.unwrap_or(0), failure.event.map(|index| &self.device.events[index]));
-        let figures = failure.figures;
+        let figures = &failure.figures;
         self.figures = Figures {
             request_bytes: Some(figures.request_bytes),
             total_bytes: Some(figures.device_total_bytes),
@@ -117,7 +174,11 @@ impl Case<'_> {
             ..Figures::default()
         };
         let mut judgement = self.judge_and_try(setup)?;
-        if judgement.verdict == Verdict::Fragmented {
+        if matches!(judgement.verdict, Verdict::Fragmented | Verdict::Full)
+            && self.replayed_free_was_pending(&failure, setup)?
+        {
+            blame_pending_free(&mut judgement);
+        } else if judgement.verdict == Verdict::Fragmented {
             judgement
                 .arithmetic
                 .push(format!("but the largest hole was {}", Bytes(figures.largest_free_block_bytes)));
@@ -126,6 +187,40 @@ impl Case<'_> {
         let step = format!("replayed on {capacity}, the trace fails at operation {}", failure.operation);
         judgement.arithmetic.insert(0, step);
         Ok(judgement)
+    }
+
+    /// PyTorch waits for pending frees before it gives up, but does not search its cache again. So a block that
+    /// fits was pending if the request passes when no work is ever late.
+    fn replayed_free_was_pending(&self, failure: &Failure, setup: &Setup) -> Result<bool> {
+        let uses_other_streams = self.device.events.iter().any(|event| event.action == Action::RecordStream);
+        if !uses_other_streams || failure.figures.largest_free_block_bytes < failure.figures.request_bytes {
+            return Ok(false);
+        }
+        let without_lag = replay(self.trace, self.device, &Setup { lag_ticks: 0, ..setup.clone() })?;
+        Ok(without_lag.failure.is_none_or(|later| later.operation > failure.operation))
+    }
+
+    /// In a snapshot, that wait shows as frees that complete just before the failure and leave a hole that fits.
+    fn recorded_free_was_pending(&self, failed: &Event, recorded: &Setup) -> bool {
+        let before = self.device.events[..self.history.moment].iter().rev();
+        let mut waited_for = before
+            .take_while(|event| event.action == Action::FreeCompleted || event.reserved_change_bytes() < 0);
+        recorded.policy == Policy::Pytorch
+            && recorded.config.max_split_size_bytes.is_none()
+            && self.history.holes.as_ref().is_some_and(|holes| holes.largest_own_bytes >= failed.bytes)
+            && waited_for.any(|event| event.action == Action::FreeCompleted && event.stream == failed.stream)
+    }
+
+    /// A moment at which more was live than held, which no allocator can bring about.
+    fn contradiction(&self) -> Option<String> {
+        // cudapool can put live memory to sleep, or on the host.
+        if self.trace.is_from_cudapool || !self.device.has_layout() {
+            return None;
+        }
+        let states = self.device.live_bytes().zip(self.device.reserved_bytes());
+        let (live, held) =
+            states.filter(|(live, held)| live > held).max_by_key(|(live, held)| live - held)?;
+        Some(format!("{} live > {} held, at the same moment", Bytes(live), Bytes(held)))
     }
 
     /// A replay shows its layout only between steps, so it runs once to count them and once to stop at the last.
@@ -178,13 +273,36 @@ impl Case<'_> {
             } else {
                 format!("{held} held - {live} live = {excess} idle at the time of the dump")
             });
+        } else if let Some(profiled) =
+            device.profiled.as_ref().filter(|profiled| profiled.peak_held_bytes > 0)
+        {
+            let (held, excess) = (profiled.peak_held_bytes, profiled.peak_held_bytes.saturating_sub(live));
+            (self.figures.idle_bytes, self.figures.total_bytes) = (Some(excess), profiled.total_bytes);
+            let step = format!(
+                "{} peak held - {} peak live = {} not needed while the profiler ran",
+                Bytes(held),
+                Bytes(live),
+                Bytes(excess)
+            );
+            judgement.arithmetic.push(step);
+            judgement.unknown.push(format!(
+                "A profile does not show streams, or where the idle memory lies. {}",
+                how_to_record(&self.environment)
+            ));
         } else {
             judgement.arithmetic.push(format!("{} peak live", Bytes(live)));
         }
         if !device.has_history() {
-            let unknown =
-                format!("The snapshot has no history, so a failure would not show in it. {HOW_TO_RECORD}");
-            judgement.unknown.push(unknown);
+            judgement.summary = "The snapshot has no history, so a failure would not show in it.".to_owned();
+            judgement = judgement
+                .advise(how_to_record(&self.environment))
+                .doubt("Whether a request failed, and what was live at that moment.");
+            if idle_matters(self.figures.idle_bytes.unwrap_or(0), held) {
+                judgement = judgement.advise(
+                    "Much is idle. That points to fragmentation only if the dump was made at the failure: once the \
+                     stack has unwound, the failed step's tensors count as idle.",
+                );
+            }
         } else {
             judgement
                 .advice
@@ -230,22 +348,33 @@ impl Case<'_> {
 
     /// Judges the figures. Where idle memory might have served, replays decide what to advise.
     fn judge_and_try(&mut self, failed: &Setup) -> Result<Judgement> {
-        let mut judgement = judge(&self.figures);
+        let mut judgement = judge(&self.figures, &self.environment);
         let [request, free, idle] =
             [self.figures.request_bytes, self.figures.free_bytes, self.figures.idle_bytes]
                 .map(|bytes| bytes.unwrap_or(0));
         if !matches!(judgement.verdict, Verdict::Fragmented | Verdict::Full) || request > free + idle {
             return Ok(judgement);
         }
-        self.history.replays = try_rivals(self.trace, self.device, failed)?;
+        self.history.replays = try_rivals(self.trace, self.device, failed, &self.environment)?;
         let cures = self.history.replays.iter().filter(|trial| trial.fits);
         let cures: Vec<String> = cures
-            .map(|trial| format!("The replay fits with `{}`", trial.instruction(&self.trace.settings)))
+            .map(|trial| {
+                format!(
+                    "The replay fits with `{}`",
+                    trial.instruction(&self.trace.settings, &self.environment)
+                )
+            })
             .collect();
         if !cures.is_empty() {
-            // A replay that fits proves that even a thin margin of idle memory was enough.
-            judgement = super::verdict::fragmented(&self.figures);
-            judgement.advice = cures;
+            if judgement.verdict == Verdict::Full && failed.retries_failure {
+                // The job stopped here, so this request was hardly its last.
+                judgement = Judgement { summary: "Live tensors fill the device.".to_owned(), ..judgement };
+                judgement.advice =
+                    vec![use_less(&self.environment), format!("{}, but with little to spare.", cures[0])];
+            } else {
+                // A whole trace that fits proves that even a thin margin of idle memory was enough.
+                judgement = Judgement { advice: cures, ..fragmented(&self.figures, &self.environment) };
+            }
             judgement.unknown.push("Steps after the end of the trace may need more.".to_owned());
             if !self.device.older_buffers.is_empty() {
                 let unknown = "The replays start with the tensors from before the history packed tightly, which flatters \
@@ -255,10 +384,15 @@ impl Case<'_> {
         } else if judgement.verdict == Verdict::Fragmented {
             judgement.advice = vec![match self.device.peak_live_bytes {
                 peak if Some(peak) > failed.capacity_bytes => {
-                    format!("Live memory reaches {} elsewhere in the trace, so no setting will help. Hold less at once.", Bytes(peak))
+                    format!(
+                        "Live memory reaches {} elsewhere in the trace, so no setting will help. Hold less at once.",
+                        Bytes(peak)
+                    )
                 }
-                _ => "Neither expandable segments nor cudapool fit it in a replay. `cudapool tune` searches further; \
-                      failing that, hold less at once.".to_owned(),
+                _ if self.history.replays.is_empty() => cure(Source::Snapshot, &self.environment),
+                _ => "No other allocator fits it in a replay. `cudapool tune` searches further; \
+                      failing that, hold less at once."
+                    .to_owned(),
             }];
         }
         if let Some(holes) = self.history.holes.as_ref().filter(|_| judgement.verdict == Verdict::Fragmented)
@@ -278,12 +412,8 @@ impl Case<'_> {
     }
 
     fn add_trend(&mut self, judgement: &mut Judgement) {
-        let end = if judgement.verdict == Verdict::NoFailure {
-            self.device.events.len()
-        } else {
-            self.history.moment
-        };
-        self.history.trend = trend(self.device, &self.trace.stacks, end);
+        let end = if !judgement.is_failure() { self.device.events.len() } else { self.history.moment };
+        self.history.trend = trend(self.trace, self.device, end, &self.environment);
         let live_bytes = self.figures.live_bytes.unwrap_or(0);
         if let Some(trend) = &self.history.trend
             && trend.kind == TrendKind::Leak
@@ -297,6 +427,17 @@ impl Case<'_> {
                 .insert(0, format!("First fix the leak of {}{place}.", Bytes(trend.growth_bytes)));
         }
     }
+}
+
+fn blame_pending_free(judgement: &mut Judgement) {
+    judgement.verdict = Verdict::Fragmented;
+    judgement.summary =
+        "A freed block would have fitted, but it was waiting for another stream (record_stream).".to_owned();
+    judgement.arithmetic.retain(|step| !step.starts_with("but it lay"));
+    let advice = "A retry of the request would pass: PyTorch waits for that stream before it gives up, but does not look \
+        at its cache again. Synchronise with the stream before the request, or keep the tensor until the other stream \
+        is done with it and leave out record_stream.";
+    judgement.advice.insert(0, advice.to_owned());
 }
 
 fn allocations(events: &[Event]) -> usize {

@@ -14,6 +14,9 @@ pub struct Holes {
     /// Gaps between live blocks, outside private pools.
     pub count: usize,
     pub largest_bytes: u64,
+    /// The largest on the stream that asks.
+    #[serde(skip)]
+    pub largest_own_bytes: u64,
     /// In segments or pages that also hold a live block.
     pub pinned_bytes: u64,
     /// Cached for streams other than the one that asks, which PyTorch never lends.
@@ -50,7 +53,11 @@ pub fn survey<'a>(
         for bytes in gaps {
             holes.count += 1;
             holes.largest_bytes = holes.largest_bytes.max(bytes);
-            holes.other_stream_bytes += if segment.stream == asking { 0 } else { bytes };
+            if segment.stream == asking {
+                holes.largest_own_bytes = holes.largest_own_bytes.max(bytes);
+            } else {
+                holes.other_stream_bytes += bytes;
+            }
         }
         pins.extend(pinned_shares(segment, tenants).into_iter().filter(|&(_, bytes)| bytes > 0));
     }

@@ -3,10 +3,12 @@
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::steps::is_backward;
 use crate::simulator::trace::{Buffer, Frame, StackId, Stacks};
 use crate::support::units::Bytes;
 
 const SITES_SHOWN: usize = 8;
+pub const NO_STACK: &str = "no stack";
 
 /// A source line, and the memory that is laid to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -22,6 +24,15 @@ pub struct Site {
 /// A stack's line in the program, and its line in a library if that is another.
 pub fn blamed_lines(stacks: &Stacks, stack: StackId) -> Option<(String, Option<String>)> {
     let site = stacks.call_site(stack)?;
+    if !site.is_outside_pytorch() && stacks.frames(stack).any(Frame::is_generated) {
+        // A compiled backward pass runs on a thread that has none of the program's own frames.
+        let is_backward = stacks.frames(stack).any(is_backward);
+        let name = "code that torch.compile generated".to_owned();
+        return Some(if is_backward { ("the backward pass".to_owned(), Some(name)) } else { (name, None) });
+    }
+    if let Some(operation) = site.function.strip_prefix("autograd::engine::evaluate_function: ") {
+        return Some(("the backward pass".to_owned(), Some(shortened(operation))));
+    }
     if !site.is_python() {
         // The backward pass runs on a thread of its own, whose stacks hold only C++.
         let name_after = |prefix| {
@@ -52,8 +63,8 @@ pub fn top_sites<'a>(stacks: &Stacks, shares: impl IntoIterator<Item = (&'a Buff
     }
     let mut by_site: FxHashMap<(String, Option<String>), (u64, usize)> = FxHashMap::default();
     for ((stack, size), (bytes, tensors)) in by_stack {
-        let names =
-            blamed_lines(stacks, stack).unwrap_or_else(|| (format!("no stack, {} each", Bytes(size)), None));
+        let names = blamed_lines(stacks, stack)
+            .unwrap_or_else(|| (format!("{NO_STACK}, {} each", Bytes(size)), None));
         let sums = by_site.entry(names).or_default();
         *sums = (sums.0.saturating_add(bytes), sums.1 + tensors);
     }

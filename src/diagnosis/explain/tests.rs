@@ -1,5 +1,8 @@
+use serde_json::{Value, json};
+
 use super::trend::TrendKind;
 use super::*;
+use crate::diagnosis::message::Log;
 use crate::simulator::replay::Policy;
 use crate::simulator::trace::{Action, Event, ProgramBuilder, Segment, Trace};
 use crate::support::units::{GIB, MIB};
@@ -10,7 +13,10 @@ fn pasted_messages_get_their_verdicts() {
         let case: serde_json::Value = serde_json::from_str(line).unwrap();
         // The line itself is the message escaped in JSON.
         for text in [case["text"].as_str().unwrap(), line] {
-            let judgement = explain_log("log", &Log::read(text.as_bytes()).unwrap()).judgement;
+            let judgement =
+                Explanation::combine(explain_log("log", &Log::read(text.as_bytes()).unwrap(), None))
+                    .unwrap()
+                    .judgement;
             assert_eq!(<&str>::from(judgement.verdict), case["verdict"], "{line}\n{judgement:#?}");
         }
     }
@@ -111,7 +117,13 @@ fn a_snapshot_is_judged_at_its_failure_and_the_cure_is_replayed() {
     );
     assert_eq!(
         history.holes,
-        Some(Holes { count: 2, largest_bytes: 600 * MIB, pinned_bytes: 1000 * MIB, ..Holes::default() })
+        Some(Holes {
+            count: 2,
+            largest_bytes: 600 * MIB,
+            largest_own_bytes: 600 * MIB,
+            pinned_bytes: 1000 * MIB,
+            ..Holes::default()
+        })
     );
     assert!(
         history.replays.iter().all(|trial| trial.fits)
@@ -180,4 +192,117 @@ fn the_rank_that_failed_first_gives_the_verdict() {
         combined.others.iter().map(|other| other.verdict).collect::<Vec<_>>(),
         [Verdict::NoFailure, Verdict::TooLarge]
     );
+}
+
+fn snapshot(entries: Vec<Value>, segments: Value, step_ends_us: &[u64]) -> Trace {
+    let marks: Vec<Value> = step_ends_us
+        .iter()
+        .map(|us| json!({ "name": "Optimizer.step#Adam.step", "stage": "END", "time_us": us }))
+        .collect();
+    let whole = json!({ "device_traces": [entries], "segments": segments, "external_annotations": marks });
+    Trace::read(whole.to_string().as_bytes()).unwrap()
+}
+
+fn entry(action: &str, address: u64, bytes: u64, function: &str, time_us: u64) -> Value {
+    let frames = json!([{ "filename": "model.py", "line": 1, "name": function }]);
+    json!({ "action": action, "addr": address, "size": bytes, "frames": frames, "time_us": time_us })
+}
+
+/// 40 turns, 10 microseconds apart, that each keep a tensor and use a larger one in the function that `pass` names.
+fn turns(pass: impl Fn(u64) -> &'static str, step_ends_us: &[u64]) -> TrendKind {
+    let turn = |turn: u64| {
+        [("alloc", 0, 500), ("alloc", turn * GIB, 20), ("free_completed", 0, 500)]
+            .map(|(action, address, mib)| entry(action, address, mib * MIB, pass(turn), 10 * turn))
+    };
+    trend_of(&snapshot((1..=40).flat_map(turn).collect(), json!([]), step_ends_us)).0
+}
+
+#[test]
+fn only_growth_from_step_to_step_is_a_leak() {
+    let one_step = |turn| if turn < 15 { "forward" } else { "backward" };
+    let many_steps = |turn: u64| if turn.is_multiple_of(2) { "forward" } else { "backward" };
+    assert_eq!(turns(one_step, &[]), TrendKind::Accumulating);
+    assert_eq!(turns(|_| "forward", &[]), TrendKind::Accumulating);
+    assert_eq!(turns(many_steps, &[]), TrendKind::Leak);
+    assert_eq!(turns(many_steps, &[405]), TrendKind::Accumulating);
+    assert_eq!(turns(many_steps, &[401, 405]), TrendKind::Accumulating);
+    assert_eq!(turns(|_| "forward", &[205, 405]), TrendKind::Leak);
+}
+
+/// One segment of 4 GiB: a tensor, and after it a block that is freed as `before` says. Then a request fails.
+fn failure_after(before: &[&str], block_bytes: u64, request_bytes: u64) -> Judgement {
+    let (start, kept_bytes) = (1 << 40, 4 * GIB - block_bytes);
+    let mut entries = vec![
+        entry("alloc", start, kept_bytes, "f", 1),
+        entry("alloc", start + kept_bytes, block_bytes, "f", 1),
+    ];
+    entries.extend(before.iter().map(|action| entry(action, start + kept_bytes, block_bytes, "f", 2)));
+    entries.push(json!({ "action": "oom", "size": request_bytes, "device_free": 30 * MIB }));
+    let blocks = json!([{ "size": kept_bytes, "state": "active_allocated" }, { "size": block_bytes, "state": "inactive" }]);
+    explain(
+        &snapshot(entries, json!([{ "address": start, "total_size": 4 * GIB, "blocks": blocks }]), &[]),
+        None,
+    )
+    .0
+}
+
+#[test]
+fn a_snapshot_shows_a_block_that_was_waiting_for_another_stream() {
+    let frees = ["free_requested", "free_completed"];
+    assert!(failure_after(&frees, GIB, GIB).advice[0].starts_with("A retry"));
+    assert!(!failure_after(&frees, GIB, GIB + 10 * MIB).advice[0].starts_with("A retry"));
+}
+
+#[test]
+fn a_full_device_stays_full_although_a_replay_gets_past_one_request() {
+    let judgement = failure_after(&["free_requested", "free_completed"], 60 * MIB, 70 * MIB);
+    assert_eq!(judgement.verdict, Verdict::Full);
+    assert!(judgement.advice[1].ends_with("with little to spare."), "{judgement:?}");
+}
+
+#[test]
+fn only_allocators_that_the_job_can_have_are_replayed() {
+    let with_frame = |file: &str, function: &str, is_from_cudapool| {
+        let frames = json!([{ "filename": file, "line": 1, "name": function }]);
+        let stacks = snapshot(
+            vec![json!({ "action": "alloc", "addr": 0, "size": 1, "frames": frames })],
+            json!([]),
+            &[],
+        )
+        .stacks;
+        let mut trace = Trace { stacks, is_from_cudapool, ..failed_snapshot(800 * MIB, 50 * MIB, 0) };
+        trace.settings = if is_from_cudapool { "expandable_segments:False".into() } else { String::new() };
+        trace.devices[0].buffers.iter_mut().for_each(|buffer| buffer.stack = Default::default());
+        let (judgement, history) = explain(&trace, None);
+        (judgement.advice.concat(), Vec::from_iter(history.replays.iter().map(|trial| trial.policy)))
+    };
+    let (advice, policies) = with_frame("", "c10::hip::HIPCachingAllocator::malloc", false);
+    assert!(advice.contains("PYTORCH_HIP_ALLOC_CONF=") && policies == [Policy::Pytorch], "{advice}");
+    let (advice, policies) = with_frame("C:\\job\\train.py", "main", false);
+    assert!(!advice.contains("expandable") && policies.is_empty(), "{advice}");
+    let (advice, policies) = with_frame("src/main.rs", "main", true);
+    assert!(!advice.contains("python") && policies == [Policy::Cudapool], "{advice}");
+}
+
+#[test]
+fn a_failure_in_a_profile_or_in_rmms_log_is_judged_without_a_free_figure() {
+    let profile = |live_gib: u64, held_gib: u64| {
+        let event = |name, bytes: u64| {
+            let totals = json!({
+                "Device Type": 1, "Device Id": 0, "Addr": 0, "Bytes": bytes,
+                "Total Allocated": live_gib * GIB, "Total Reserved": held_gib * GIB,
+            });
+            json!({ "name": name, "args": totals })
+        };
+        let events = [event("[memory]", GIB), event("[OutOfMemory]", 2 * GIB)];
+        let whole = json!({ "deviceProperties": [{ "totalGlobalMem": 24 * GIB }], "traceEvents": events });
+        explain(&Trace::read(whole.to_string().as_bytes()).unwrap(), None).0.verdict
+    };
+    assert_eq!(
+        [profile(23, 23), profile(16, 23), profile(5, 6)],
+        [Verdict::Full, Verdict::Fragmented, Verdict::OtherProcess]
+    );
+    let log =
+        "Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x10,64,0\n1,0,allocate failure,(nil),4096,0\n";
+    assert_eq!(explain(&Trace::read(log.as_bytes()).unwrap(), None).0.verdict, Verdict::Undetermined);
 }

@@ -6,7 +6,9 @@
 use serde::Serialize;
 
 use super::sites::{Site, top_sites};
-use crate::simulator::trace::{Action, Buffer, DeviceTrace, Stacks};
+use super::steps::why_no_leak_is_shown;
+use crate::diagnosis::environment::{Clue, Environment};
+use crate::simulator::trace::{Action, Buffer, DeviceTrace, Trace};
 use crate::support::units::{Bytes, MIB};
 
 const WINDOWS: usize = 6;
@@ -52,7 +54,7 @@ struct Window {
 }
 
 /// The trend of the history up to a moment. `None` if it is too short to have one.
-pub fn trend(device: &DeviceTrace, stacks: &Stacks, end: usize) -> Option<Trend> {
+pub fn trend(trace: &Trace, device: &DeviceTrace, end: usize, environment: &Environment) -> Option<Trend> {
     let window_events = end.div_ceil(WINDOWS);
     if window_events < WINDOW_EVENTS_MIN {
         return None;
@@ -68,28 +70,43 @@ pub fn trend(device: &DeviceTrace, stacks: &Stacks, end: usize) -> Option<Trend>
             kind,
             growth_bytes,
             summary,
-            sites: top_sites(stacks, buffers.map(|buffer| (buffer, buffer.bytes))),
+            sites: top_sites(&trace.stacks, buffers.map(|buffer| (buffer, buffer.bytes))),
         })
     };
 
+    let middle_events = window_events..(window_events * (WINDOWS - 1)).min(end);
+    let no_leak = || why_no_leak_is_shown(trace, device, middle_events.clone(), end, notable_bytes);
+    let accumulating = |no_leak: Option<&str>| {
+        let outlook = no_leak.unwrap_or(
+            "That is normal while a model loads or within one forward pass; over several steps it is a leak, such as \
+             outputs that are kept with their gradients.",
+        );
+        format!("Tensors pile up. {rise}. {outlook}")
+    };
     let middle = &windows[1..WINDOWS - 1];
     let kept_bytes: u64 = middle.iter().map(|window| window.kept_bytes).sum();
     let keeps = |window: &&Window| window.kept_bytes > kept_bytes / 50;
     let keeps_throughout = keeps(&&first) && middle.iter().filter(keeps).count() >= middle.len() - 1;
     let rises_throughout = windows[1..].windows(2).all(|pair| pair[1].floor.0 > pair[0].floor.0);
     if keeps_throughout && kept_bytes >= notable_bytes && rise_bytes >= kept_bytes / 2 {
-        let in_middle = |at: u32| (window_events..window_events * (WINDOWS - 1)).contains(&(at as usize));
+        let in_middle = |at: u32| middle_events.contains(&(at as usize));
         let mut kept =
             device.buffers.iter().filter(|b| b.freed_at.is_none() && b.allocated_at.is_some_and(in_middle));
         let freed_bytes = middle.iter().fold(0u64, |sum, window| sum.saturating_add(window.freed_bytes));
-        return if freed_bytes / LOOP_FREES_PER_KEPT_BYTE >= kept_bytes {
+        let no_leak = no_leak();
+        return if no_leak.is_none() && freed_bytes / LOOP_FREES_PER_KEPT_BYTE >= kept_bytes {
+            let suspect = if environment.has(Clue::NotPytorch) {
+                "a collection that only grows"
+            } else {
+                "a list or a running sum that needs .item() or .detach()"
+            };
             let summary = format!(
                 "A leak. {rise}, because tensors from all through the run are never freed. Unless they are kept on \
-                 purpose, look for a list or a running sum that needs .item() or .detach(). No setting helps."
+                 purpose, look for {suspect}. No setting helps."
             );
             made(TrendKind::Leak, rise_bytes, summary, &mut kept)
         } else {
-            made(TrendKind::Accumulating, rise_bytes, accumulating(&rise), &mut kept)
+            made(TrendKind::Accumulating, rise_bytes, accumulating(no_leak), &mut kept)
         };
     }
     if rises_throughout && rise_bytes >= notable_bytes {
@@ -104,17 +121,10 @@ pub fn trend(device: &DeviceTrace, stacks: &Stacks, end: usize) -> Option<Trend>
             );
             made(TrendKind::GrowingTensors, rise_bytes, summary, &mut new)
         } else {
-            made(TrendKind::Accumulating, rise_bytes, accumulating(&rise), &mut new)
+            made(TrendKind::Accumulating, rise_bytes, accumulating(no_leak()), &mut new)
         };
     }
     Some(cache_trend(windows[0], last))
-}
-
-fn accumulating(rise: &str) -> String {
-    format!(
-        "Tensors pile up. {rise}. That is normal while a model loads or within one forward pass; over several \
-         steps it is a leak, such as outputs kept without torch.no_grad()."
-    )
 }
 
 fn cache_trend(first: Window, last: Window) -> Trend {

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::allocators::config::Config;
 use crate::allocators::error::Result;
+use crate::diagnosis::environment::{Clue, Environment};
 use crate::simulator::replay::{Outcome, Policy, Setup, replay};
 use crate::simulator::trace::{DeviceTrace, Trace};
 
@@ -30,15 +31,15 @@ impl Trial {
     }
 
     /// What the user does to get this allocator.
-    pub(super) fn instruction(&self, recorded_conf: &str) -> String {
+    pub(super) fn instruction(&self, recorded_conf: &str, environment: &Environment) -> String {
         match (self.policy, self.conf.as_str()) {
-            (Policy::Pytorch, "") => "unset PYTORCH_CUDA_ALLOC_CONF".to_owned(),
-            (Policy::Pytorch, conf) => format!("export PYTORCH_CUDA_ALLOC_CONF={conf}"),
-            (Policy::Cudapool, "") if recorded_conf.is_empty() => {
+            (Policy::Pytorch, "") if !environment.has(Clue::Windows) => {
+                format!("unset {}", environment.variable())
+            }
+            (Policy::Cudapool, "") if recorded_conf.is_empty() && !environment.has(Clue::NotPytorch) => {
                 "cudapool run -- python train.py".to_owned()
             }
-            // Even an empty value overrides PyTorch's variables.
-            (Policy::Cudapool, conf) => format!("CUDAPOOL_ALLOC_CONF={conf} cudapool run -- python train.py"),
+            (policy, conf) => environment.line(policy, conf),
         }
     }
 }
@@ -67,6 +68,17 @@ pub fn rivals(recorded: &Setup) -> Vec<Setup> {
     setups.filter(|setup| !setup.is_same_allocator(recorded)).collect()
 }
 
-pub(super) fn try_rivals(trace: &Trace, device: &DeviceTrace, recorded: &Setup) -> Result<Vec<Trial>> {
-    rivals(recorded).par_iter().map(|setup| Ok(Trial::new(setup, &replay(trace, device, setup)?))).collect()
+/// Replays those rivals that the job can be given.
+pub(super) fn try_rivals(
+    trace: &Trace,
+    device: &DeviceTrace,
+    recorded: &Setup,
+    environment: &Environment,
+) -> Result<Vec<Trial>> {
+    let mut setups = rivals(recorded);
+    setups.retain(|setup| {
+        environment.takes(setup.policy)
+            && (setup.config.expandable_segments.is_none() || environment.has_expandable())
+    });
+    setups.par_iter().map(|setup| Ok(Trial::new(setup, &replay(trace, device, setup)?))).collect()
 }

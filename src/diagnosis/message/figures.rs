@@ -2,8 +2,7 @@
 
 use serde::Serialize;
 
-use super::log::leading_number;
-use crate::support::units::parse_bytes;
+use super::squashed::{leading_number, leading_unit, size, split_number};
 
 /// What a figure-bearing message's first size is, in each family of messages.
 pub(super) const STARTS: [&str; 2] = ["triedtoallocate", "currentlyallocated"];
@@ -23,6 +22,9 @@ pub struct Figures {
     pub live_bytes: Option<u64>,
     /// Held by the allocator and not in use.
     pub idle_bytes: Option<u64>,
+    /// Live and idle together, where a library gives only their sum.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_bytes: Option<u64>,
     /// The part of `live_bytes` that is idle inside CUDA graphs' and other private pools.
     pub private_idle_bytes: Option<u64>,
     /// The cap on held memory that a setting imposes.
@@ -150,12 +152,23 @@ impl Figures {
         slot.get_or_insert(bytes);
     }
 
+    /// What the allocator holds, as far as that is known.
+    pub fn held_or_zero_bytes(&self) -> u64 {
+        self.held_bytes.unwrap_or(self.live_bytes.unwrap_or(0).saturating_add(self.idle_bytes.unwrap_or(0)))
+    }
+
     /// How many of the five main figures are known.
     pub fn known(&self) -> usize {
-        [self.request_bytes, self.total_bytes, self.free_bytes, self.live_bytes, self.idle_bytes]
-            .iter()
-            .flatten()
-            .count()
+        [
+            self.request_bytes,
+            self.total_bytes,
+            self.free_bytes,
+            self.live_bytes.or(self.held_bytes),
+            self.idle_bytes,
+        ]
+        .iter()
+        .flatten()
+        .count()
     }
 }
 
@@ -182,24 +195,18 @@ fn field(before: &str, after: &str) -> Option<Field> {
         .map(|&(_, field)| field)
 }
 
-/// Each number that has a unit, with the text on either side. Sizes are capped so that sums cannot overflow.
+/// Each number that has a unit, with the text on either side.
 fn sizes(text: &str) -> impl Iterator<Item = (&str, u64, &str)> {
-    const UNITS: [&str; 10] = ["bytes", "byte", "kib", "mib", "gib", "tib", "kb", "mb", "gb", "tb"];
-    let in_number = |c: char| c.is_ascii_digit() || c == '.' || c == ',';
     let mut position = 0;
     std::iter::from_fn(move || {
         loop {
             let start = position + text[position..].find(|c: char| c.is_ascii_digit())?;
-            position = start + text[start..].find(|c| !in_number(c))?;
-            let Some(unit) = UNITS.iter().find(|unit| text[position..].starts_with(*unit)) else { continue };
-            let number = &text[start..position];
-            // A lone comma before two digits is a translator's decimal point; any other groups thousands.
-            let is_decimal_comma =
-                !number.contains('.') && number.rsplit(',').next().is_some_and(|end| end.len() < 3);
-            let number = number.replace(',', if is_decimal_comma { "." } else { "" });
-            if number.parse::<f64>().is_ok() {
-                let bytes = parse_bytes(&format!("{number}{unit}"), 1).unwrap_or(u64::MAX).min(1 << 60);
-                return Some((&text[..start], bytes, &text[position + unit.len()..]));
+            let (number, rest) = split_number(&text[start..]);
+            position = start + number.len();
+            if let Some(unit) = leading_unit(rest)
+                && let Some(bytes) = size(number, unit)
+            {
+                return Some((&text[..start], bytes, &rest[unit.len()..]));
             }
         }
     })

@@ -1,209 +1,252 @@
-//! Finds the passages about memory in a log, and undoes what terminals and loggers did to them.
-//!
-//! A passage is kept *squashed*: lower-case letters, digits and points, with no spaces. A phrase then reads the
-//! same wherever a line was wrapped, even inside a word, and whatever quotes or boxes surround it.
+//! What a whole log says about memory.
 
-use std::io::{self, BufRead, Read};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io::{self, BufRead};
+use std::ops::RangeInclusive;
 
-/// Longer lines are read in pieces.
-const LINE_BYTES_MAX: u64 = 1 << 20;
-/// How many lines of one writer a message may be spread over.
-const PASSAGE_LINES_MAX: usize = 40;
-/// More writers than this do not wrap their messages into each other; the oldest passage is closed.
-const OPEN_PASSAGES_MAX: usize = 256;
-const PREFIX_CHARS_MAX: usize = 200;
+use rustc_hash::FxHashMap;
 
-/// A line with this phrase starts a new passage.
-const HEADING: &str = "outofmemory";
-/// A line with one of these starts a passage unless it continues one.
-const OPENINGS: [&str; 7] = [
-    "triedto",
-    "oallocate",
-    "totalcapac",
-    "allocationondevice",
-    "currentlyallocated",
-    "statusallocfailed",
-    "errormemoryallocation",
-];
+use super::figures::{Figures, Source};
+use super::lines::{Writer, for_each_line};
+use super::passages::{self, Passage};
+use super::phrase::Values;
+use super::scanner::{Scanner, Sighting};
+use super::wordings::{Library, Meaning};
+use crate::diagnosis::environment::{Clue, Environment, Release};
 
-/// Which process wrote a line, as far as its prefix tells.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Writer {
-    pub rank: Option<u32>,
-    pid: Option<u32>,
-}
+/// A job has fewer processes than this; further writers are counted and not kept.
+const WRITERS_MAX: usize = 4096;
+/// Wordings are reported out of order, but by fewer than this many.
+const RECENT_MAX: usize = 256;
 
-impl Writer {
-    fn of(line: &str) -> Self {
-        let start = line.chars().take(PREFIX_CHARS_MAX).collect::<String>().to_ascii_lowercase();
-        let number_after = |mark: &&str| leading_number(start.split_once(mark)?.1.trim_start());
-        // Slurm's and MPI's launchers put the bare rank first, as in `3: ` or `[3] `.
-        let bare = start.trim_start_matches([' ', '[']);
-        let after_digits = bare.trim_start_matches(|c: char| c.is_ascii_digit());
-        let bare_rank =
-            leading_number(bare).filter(|_| after_digits.starts_with(": ") || after_digits.starts_with("] "));
-        Self {
-            rank: ["[rank", "rank=", "[default", "[1,"].iter().find_map(number_after).or(bare_rank),
-            pid: number_after(&"pid="),
-        }
-    }
-}
-
-pub(super) fn leading_number(text: &str) -> Option<u32> {
-    text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
-}
-
-/// Consecutive lines of one writer, starting at one that speaks of a failed allocation.
-pub(super) struct Passage {
-    pub writer: Writer,
-    /// Counted from 1.
+/// One failure, or one process's warnings.
+#[derive(Clone, Debug)]
+pub struct Message {
+    /// Where it starts, counted from 1.
     pub line_number: usize,
-    pub text: Squashed,
-    first_line: String,
-    lines: usize,
+    pub rank: Option<u32>,
+    /// The last time stamp up to there. It only orders messages.
+    pub time_us: Option<u64>,
+    pub library: Library,
+    pub meaning: Meaning,
+    pub figures: Figures,
+    /// The figures that only some wordings have.
+    pub values: Values,
+    /// How often the allocator recovered by emptying its cache.
+    pub recoveries: u64,
+    /// Its first line. Empty for a message in PyTorch's form.
+    pub quote: String,
 }
 
-/// Calls `found` with each passage, not necessarily in the log's order.
-pub(super) fn passages(mut log: impl BufRead, mut found: impl FnMut(Passage)) -> io::Result<()> {
-    let mut open: Vec<Passage> = Vec::new();
-    let mut bytes = Vec::new();
-    let mut line_number = 1;
-    while log.by_ref().take(LINE_BYTES_MAX).read_until(b'\n', &mut bytes)? > 0 {
-        for line in
-            plain(&String::from_utf8_lossy(&bytes)).split(['\n', '\r']).filter(|line| !line.trim().is_empty())
-        {
-            add_line(line, line_number, &mut open, &mut found);
-        }
-        line_number += usize::from(bytes.ends_with(b"\n"));
-        bytes.clear();
-    }
-    open.into_iter().for_each(found);
-    Ok(())
+/// How much a message says. A log is judged by the messages that say most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Weight {
+    Calm,
+    Pressure,
+    Vague,
+    Host,
+    Bare,
+    Failure,
 }
 
-fn add_line(line: &str, line_number: usize, open: &mut Vec<Passage>, found: &mut impl FnMut(Passage)) {
-    let text = Squashed::of(line);
-    let is_heading = text.0.contains(HEADING);
-    let opens = is_heading || OPENINGS.iter().any(|phrase| text.0.contains(phrase));
-    if !opens && open.is_empty() {
-        return;
-    }
-    let writer = Writer::of(line);
-    let mut own = open.iter().position(|passage| passage.writer == writer);
-    if own.is_none() && writer == Writer::default() && !is_heading {
-        // A terminal wraps a line without repeating its prefix.
-        own = open.len().checked_sub(1);
-    }
-    if let Some(index) = own {
-        let mut passage = open.remove(index);
-        // cudaMallocAsync says "(out of memory)" in the middle of its message.
-        let ends = is_heading && !passage.text.0.ends_with("allowedmemory.");
-        if !ends {
-            passage.text.push_line(without_prefix(line, &passage.first_line));
-            passage.lines += 1;
+impl Message {
+    fn weight(&self) -> Weight {
+        match self.meaning {
+            Meaning::Statistics if self.values.get("count") > Some(0) => Weight::Failure,
+            Meaning::Statistics | Meaning::Pressure if self.recoveries > 0 => Weight::Pressure,
+            Meaning::Statistics | Meaning::Pressure => Weight::Calm,
+            Meaning::Vague => Weight::Vague,
+            Meaning::Host => Weight::Host,
+            Meaning::Bare => Weight::Bare,
+            _ => Weight::Failure,
         }
-        if ends || passage.lines >= PASSAGE_LINES_MAX {
-            found(passage)
-        } else {
-            open.push(passage)
-        }
-        if !ends {
-            return;
-        }
-    }
-    if opens {
-        if open.len() == OPEN_PASSAGES_MAX {
-            found(open.remove(0));
-        }
-        let first_line = line.chars().take(PREFIX_CHARS_MAX).collect();
-        open.push(Passage { writer, line_number, text, first_line, lines: 1 });
     }
 }
 
-/// Drops the start that `line` shares with `model`. Numbers match any number, as time stamps differ.
-fn without_prefix<'a>(line: &'a str, model: &str) -> &'a str {
-    let is_digit = |c: char| c.is_ascii_digit();
-    let (mut rest, mut model) = (line.trim_start(), model.trim_start());
-    let mut after_prefix = line;
-    while let (Some(own), Some(other)) = (rest.chars().next(), model.chars().next()) {
-        if is_digit(own) && is_digit(other) {
-            (rest, model) = (rest.trim_start_matches(is_digit), model.trim_start_matches(is_digit));
-        } else if own == other {
-            (rest, model) = (&rest[own.len_utf8()..], &model[other.len_utf8()..]);
-            if own.is_whitespace() || "]):|>".contains(own) {
-                (rest, model) = (rest.trim_start(), model.trim_start());
-                after_prefix = rest;
-            }
-        } else {
-            break;
-        }
-    }
-    after_prefix
+/// What a log says about memory.
+#[derive(Debug, Default)]
+pub struct Log {
+    /// The last failure of each process and library, since it survived the earlier ones, in the log's order. Where
+    /// nothing failed, these are warnings.
+    pub messages: Vec<Message>,
+    /// How many messages in PyTorch's form there are in all.
+    pub message_count: usize,
+    pub environment: Environment,
 }
 
-/// Resolves the escapes of JSON and of Python's `repr`, and drops colour codes.
-fn plain(line: &str) -> String {
-    const COLOUR_STARTS: [&str; 7] = ["\x1b[", "\\u001b[", "\\u001B[", "\\x1b[", "\\033[", "^[[", "␛["];
-    const ESCAPES: [(&str, char); 6] =
-        [("\\n", '\n'), ("\\r", '\n'), ("\\t", ' '), ("\\u00a0", ' '), ("&nbsp;", ' '), ("&gt;", '>')];
-    let mut text = String::with_capacity(line.len());
-    let mut rest = line;
-    while let Some(start) = rest.find(['\x1b', '\\', '^', '␛', '&', '[']) {
-        text.push_str(&rest[..start]);
-        rest = &rest[start..];
-        let after_codes = |codes| str::trim_start_matches(codes, |c: char| c.is_ascii_digit() || c == ';');
-        if let Some(codes) = COLOUR_STARTS.iter().find_map(|start| rest.strip_prefix(start)) {
-            rest = after_codes(codes);
-            rest = rest.strip_prefix(|c: char| c.is_ascii_alphabetic()).unwrap_or(rest);
-        } else if let Some(after) =
-            rest.strip_prefix('[').and_then(|codes| after_codes(codes).strip_prefix('m'))
-        {
-            // Pasting loses the escape character and leaves `[31m`.
-            rest = after;
-        } else if let Some((escape, meant)) = ESCAPES.iter().find(|(escape, _)| rest.starts_with(escape)) {
-            text.push(*meant);
-            rest = &rest[escape.len()..];
-        } else {
-            let mut chars = rest.chars();
-            text.extend(chars.next());
-            rest = chars.as_str();
-        }
+impl Log {
+    /// Reads a log of any length in constant memory.
+    pub fn read(text: impl BufRead) -> io::Result<Self> {
+        let (gathered, mut open, mut scanner) =
+            (RefCell::new(Gathered::default()), Vec::new(), Scanner::default());
+        let mut add_passage = |passage| gathered.borrow_mut().add_passage(&passage);
+        let mut add_sighting = |sighting| gathered.borrow_mut().add_sighting(sighting);
+        let is_windows = for_each_line(text, |line| {
+            passages::add_line(&line, &mut open, &mut add_passage);
+            scanner.add_line(line, &mut add_sighting);
+        })?;
+        open.into_iter().for_each(add_passage);
+        scanner.finish(&mut add_sighting);
+        let mut log = gathered.into_inner().finish(&scanner.named);
+        log.environment.note_if(is_windows, Clue::Windows);
+        Ok(log)
     }
-    text + rest
 }
 
-/// Text without spaces or marks. Between two digits, a comma stays and any other separator becomes `;`.
 #[derive(Default)]
-pub(super) struct Squashed(pub String, Gap);
-
-/// What has been dropped since the last character that was kept.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Gap {
-    #[default]
-    None,
-    Comma,
-    Separator,
+struct Gathered {
+    log: Log,
+    last: FxHashMap<(Writer, Library, Weight, Option<u32>), Message>,
+    /// The last statistics of TensorFlow's allocator, which follow its failure at a distance.
+    detail: Values,
+    /// Lines that speak of memory, less those that a wording has accounted for.
+    vague: Vec<Message>,
+    accounted_for: VecDeque<RangeInclusive<usize>>,
+    has_batch_of_one: bool,
+    has_larger_batch: bool,
 }
 
-impl Squashed {
-    fn of(line: &str) -> Self {
-        let mut text = Self(String::with_capacity(line.len()), Gap::None);
-        text.push_line(line);
-        text
+impl Gathered {
+    fn add_passage(&mut self, passage: &Passage) {
+        let &Passage { writer, line_number, time_us, .. } = passage;
+        for figures in passage.failures() {
+            self.log.message_count += 1;
+            let (library, meaning, device) = (Library::Pytorch, Meaning::Shortage, figures.device);
+            let (values, recoveries, quote) = Default::default();
+            let rank = writer.rank;
+            self.keep(
+                writer,
+                device,
+                Message { line_number, rank, time_us, library, meaning, figures, values, recoveries, quote },
+            );
+        }
     }
 
-    fn push_line(&mut self, line: &str) {
-        let Self(text, gap) = self;
-        for c in line.trim_matches(|c: char| c.is_whitespace() || "│|\"".contains(c)).chars() {
-            if !c.is_ascii_alphanumeric() && c != '.' {
-                *gap = if c == ',' && *gap == Gap::None { Gap::Comma } else { Gap::Separator };
-                continue;
+    fn add_sighting(&mut self, sighting: Sighting) {
+        let Sighting { library, meaning, values, writer, lines, time_us, quote } = sighting;
+        let environment = &mut self.log.environment;
+        match meaning {
+            Meaning::Shows(_) if values.get("batch").is_some_and(|batch| batch != 1) => {
+                return self.has_larger_batch = true;
             }
-            if *gap != Gap::None && c.is_ascii_digit() && text.ends_with(|c: char| c.is_ascii_digit()) {
-                text.push(if *gap == Gap::Comma { ',' } else { ';' });
+            Meaning::Shows(Clue::BatchOfOne) => return self.has_batch_of_one = true,
+            Meaning::Shows(clue) => return environment.note_if(true, clue),
+            Meaning::Release => {
+                let number = values.get("release").unwrap_or(0) as u32;
+                return environment.release = Some(Release(number / 1000, number % 1000));
             }
-            text.push(c.to_ascii_lowercase());
-            *gap = Gap::None;
+            Meaning::Detail => return self.detail = values,
+            _ => {}
         }
+        let recoveries = match meaning {
+            Meaning::Pressure => values.get("so far").or(values.get("count")).unwrap_or(1),
+            _ => values.get("so far").unwrap_or(0),
+        };
+        let (line_number, rank, figures) = (*lines.start(), writer.rank, figures_of(&values, meaning));
+        let message =
+            Message { line_number, rank, time_us, library, meaning, figures, values, recoveries, quote };
+        if meaning != Meaning::Vague {
+            self.vague.retain(|vague| !lines.contains(&vague.line_number));
+            self.accounted_for.truncate(RECENT_MAX);
+            self.accounted_for.push_front(lines);
+            self.keep(writer, None, message);
+        } else if self.vague.len() < RECENT_MAX
+            && !self.accounted_for.iter().any(|lines| lines.contains(&line_number))
+        {
+            self.vague.push(message);
+        }
+    }
+
+    /// Keeps the later of two messages, unless it has fewer figures.
+    fn keep(&mut self, writer: Writer, device: Option<u32>, mut message: Message) {
+        let family = if message.library == Library::Jax { Library::Tensorflow } else { message.library };
+        let (key, has_room) = ((writer, family, message.weight(), device), self.last.len() < WRITERS_MAX);
+        let Some(kept) = self.last.get_mut(&key) else {
+            return self.last.extend(has_room.then_some((key, message)));
+        };
+        kept.recoveries = match message.values.get("so far") {
+            Some(so_far) => kept.recoveries.max(so_far),
+            None => kept.recoveries.saturating_add(message.recoveries),
+        };
+        message.recoveries = kept.recoveries;
+        let merit =
+            |message: &Message| (message.figures.known(), message.values.count(), message.line_number);
+        if merit(&message) >= merit(kept) {
+            *kept = message;
+        }
+    }
+
+    fn finish(self, named: &[Library]) -> Log {
+        let mut all: Vec<Message> = self.last.into_values().collect();
+        all.extend(self.vague.into_iter().min_by_key(|message| message.line_number));
+        all.sort_by_key(|m| {
+            (
+                m.line_number,
+                std::cmp::Reverse((m.weight(), m.figures.known())),
+                m.figures.device,
+                m.library as u8,
+            )
+        });
+        // PyTorch's form and a wording can both match one message.
+        all.dedup_by(|later, first| {
+            later.line_number == first.line_number && later.quote.is_empty() != first.quote.is_empty()
+        });
+
+        let weight = all.iter().map(Message::weight).max();
+        let ranks_shown: Vec<_> = all.iter().filter(|m| Some(m.weight()) == weight).map(|m| m.rank).collect();
+        let is_only_word_of_its_rank =
+            |m: &Message| m.weight() == Weight::Bare && m.rank.is_some() && !ranks_shown.contains(&m.rank);
+        all.retain(|message| Some(message.weight()) == weight || is_only_word_of_its_rank(message));
+        for message in &mut all {
+            message.library = library_in_use(message.library, named);
+            if matches!(message.library, Library::Jax | Library::Tensorflow) {
+                (message.figures.limit_bytes, message.figures.live_bytes) =
+                    (self.detail.get("limit"), self.detail.get("live"));
+            }
+        }
+        let mut log = Log { messages: all, ..self.log };
+        let is_from = |source| log.messages.iter().any(|message| message.figures.source == source);
+        let is_ours_alone = is_from(Source::Cudapool) && !named.contains(&Library::Pytorch);
+        if is_from(Source::OldPyTorch) && !log.environment.is_before(Release::EXPANDABLE) {
+            log.environment.release = Some(Release(2, 0));
+        }
+        let is_rust = named.last() == Some(&Library::Rust)
+            || (named.contains(&Library::Rust) && !named.contains(&Library::Pytorch));
+        log.environment.note_if(is_rust || is_ours_alone, Clue::NotPytorch);
+        log.environment.note_if(self.has_batch_of_one && !self.has_larger_batch, Clue::BatchOfOne);
+        log
+    }
+}
+
+/// Settles what a wording leaves open. JAX and TensorFlow share an allocator, and so its words.
+fn library_in_use(by_wording: Library, named: &[Library]) -> Library {
+    match by_wording {
+        Library::Any => named.first().copied().unwrap_or(Library::Any),
+        Library::Jax | Library::Tensorflow => [Library::Jax, Library::Tensorflow]
+            .into_iter()
+            .find(|library| named.contains(library))
+            .unwrap_or(by_wording),
+        _ => by_wording,
+    }
+}
+
+fn figures_of(values: &Values, meaning: Meaning) -> Figures {
+    let (live_bytes, held_bytes) = (values.get("live"), values.get("held"));
+    let tensor_bytes = values
+        .get("shape")
+        .zip(values.get("type"))
+        .map(|(count, bytes)| count.saturating_mul(bytes).min(1 << 60));
+    Figures {
+        device: values.get("device").and_then(|device| device.try_into().ok()),
+        request_bytes: values.get("request").or(tensor_bytes),
+        total_bytes: values.get("total"),
+        free_bytes: values.get("free"),
+        live_bytes,
+        idle_bytes: held_bytes.zip(live_bytes).map(|(held, live)| held.saturating_sub(live)),
+        held_bytes: held_bytes.filter(|_| live_bytes.is_none()),
+        limit_bytes: values.get("limit"),
+        source: if meaning == Meaning::Shortage { Source::Cudapool } else { Source::PyTorch },
+        ..Figures::default()
     }
 }

@@ -117,6 +117,63 @@ proptest! {
         }
         let log = read(&text);
         prop_assert_eq!(log.messages.len(), 1);
-        prop_assert!(!judge(&log.messages[0].figures).advice.is_empty());
+        prop_assert!(!judge(&log.messages[0].figures, &log.environment).advice.is_empty());
+    }
+}
+
+/// A row's phrases with a different figure in each place, and the figures by name.
+fn example(phrases: &[&'static str]) -> (String, Vec<(&'static str, u64)>) {
+    let (mut text, mut figures) = (String::new(), Vec::new());
+    for phrase in phrases {
+        for (index, piece) in phrase.split(['{', '}']).enumerate() {
+            let number = 1234 + figures.len() as u64;
+            let (name, written, value) = match piece.split_once(':') {
+                _ if index % 2 == 0 => {
+                    text += &piece.replace('…', "so and so");
+                    continue;
+                }
+                Some((name, _)) => (name, format!("{number}"), number * GIB),
+                None if piece == "type" => (piece, "half".to_owned(), 2),
+                None if piece == "shape" => (piece, "3,500".to_owned(), 1500),
+                None if piece == "release" => (piece, "2.10.1".to_owned(), 2010),
+                None if phrase::COUNTS.contains(&piece) => (piece, format!("{number}"), number),
+                None => (piece, format!("{number}.50 MiB"), number * MIB + MIB / 2),
+            };
+            text += &written;
+            figures.push((name, value));
+        }
+        text += ", then ";
+    }
+    (text, figures)
+}
+
+fn sightings(text: &str) -> Vec<scanner::Sighting> {
+    let (mut scanner, mut found) = (scanner::Scanner::default(), Vec::new());
+    lines::for_each_line(text.as_bytes(), |line| scanner.add_line(line, &mut |one| found.push(one))).unwrap();
+    scanner.finish(&mut |one| found.push(one));
+    found
+}
+
+#[test]
+fn no_wording_is_hidden_by_another_or_by_wrapping() {
+    for &(library, meaning, phrases) in wordings::WORDINGS.iter().filter(|row| row.1 != Meaning::Names) {
+        let (text, figures) = example(phrases);
+        let is_it = |found: &scanner::Sighting| {
+            let is_library = library == Library::Any || found.library == library;
+            is_library
+                && found.meaning == meaning
+                && figures.iter().all(|&(name, value)| found.values.get(name) == Some(value))
+        };
+        assert!(sightings(&text).iter().any(is_it), "{text}");
+        // A count that ends a phrase cannot be told from one that ends its line, and a word must stay whole.
+        let can_wrap =
+            |&at: &usize| at > 0 && !text.as_bytes()[at - 1].is_ascii_digit() && phrases[0] != "OOM";
+        for at in (0..text.len()).step_by(7).filter(can_wrap).filter(|&at| !text[..at].ends_with(['.', ',']))
+        {
+            let wrapped = format!("[rank1]: {}\n[rank1]: {}\n", &text[..at], &text[at..]);
+            // A figure before the first words is not looked for on the line above.
+            let splits_lead = phrases[0].trim_start_matches('(').starts_with('{') && at < 20;
+            assert!(splits_lead || sightings(&wrapped).iter().any(is_it), "{wrapped}");
+        }
     }
 }

@@ -13,6 +13,8 @@ pub struct Trace {
     pub settings: String,
     /// Whether cudapool's recorder wrote the snapshot, so that its segments are the pool's and not PyTorch's.
     pub is_from_cudapool: bool,
+    /// Whether the snapshot has the layout of PyTorch 2.0 or earlier.
+    pub is_from_old_pytorch: bool,
     /// Whether it is RMM's log, and so of a program that PyTorch's settings do not reach.
     pub is_from_rmm: bool,
     /// The call stacks that events and buffers refer to.

@@ -1,15 +1,53 @@
 //! Tells who held the memory that a request lacked: live tensors, the idle cache, or something else.
 
-use super::{
-    Judgement, OVERHEAD_BYTES_MAX, PASTE_ALL, ROUNDING_BYTES, USE_LESS, Verdict, cure, full, held_bytes,
-    one_huge_request,
-};
+use crate::diagnosis::environment::Environment;
+use crate::diagnosis::explain::advice::{FIND_OTHERS, PASTE_ALL, cure, use_less, why_not_expandable};
+use crate::diagnosis::explain::judgement::{Judgement, Verdict};
 use crate::diagnosis::message::{Figures, Source};
 use crate::support::units::{Bytes, GIB, MIB};
+
+/// Messages print sizes with two decimals, so a sum of them may be off by this much.
+pub const ROUNDING_BYTES: u64 = 24 * MIB;
+/// A CUDA context with its libraries' kernels, plus a desktop, rarely takes more.
+pub const OVERHEAD_BYTES_MAX: u64 = 2 * GIB;
+/// Partly used pages and segments leave this much idle under any allocator, and a hundredth of what is held besides.
+const STRANDED_BYTES: u64 = 200 * MIB;
+
+/// Whether so much is idle that packing it better would gain real room.
+pub fn idle_matters(idle_bytes: u64, held_bytes: u64) -> bool {
+    idle_bytes > 0 && idle_bytes >= (STRANDED_BYTES + held_bytes / 100).min(held_bytes / 10)
+}
+
+pub fn full(figures: &Figures, environment: &Environment) -> Judgement {
+    let mut judgement = Judgement::new(Verdict::Full, "Live tensors fill the device.");
+    if let (Some(request), Some(total)) = (figures.request_bytes, figures.total_bytes)
+        && request > total / 4
+    {
+        judgement = judgement.advise(format!(
+            "This one tensor of {} takes {:.0}% of the device. {CHECK_SHAPES}",
+            Bytes(request),
+            100.0 * request as f64 / total.max(1) as f64
+        ));
+    }
+    judgement.advise(use_less(environment))
+}
+
+const CHECK_SHAPES: &str = "Check the shapes at the line that failed: an unintended broadcast, a full attention matrix \
+    or the logits of a whole batch are the usual causes. If the size is intended, compute it in chunks.";
+
+pub fn one_huge_request(request: u64, room: u64, name: &str) -> Judgement {
+    Judgement::new(
+        Verdict::TooLarge,
+        "One tensor needs more than all the memory there is. No allocator setting will help.",
+    )
+    .because(format!("{} requested > {} {name}", Bytes(request), Bytes(room)))
+    .advise(CHECK_SHAPES)
+}
 
 /// A request for which the driver had too little left.
 pub(super) struct Shortage<'a> {
     figures: &'a Figures,
+    environment: &'a Environment,
     free: u64,
     /// How much more free memory the request needed.
     missing: u64,
@@ -25,37 +63,43 @@ struct Stranger {
 }
 
 impl<'a> Shortage<'a> {
-    pub fn new(figures: &'a Figures, free: u64) -> Self {
+    pub fn new(figures: &'a Figures, free: u64, environment: &'a Environment) -> Self {
         let outside = figures.total_bytes.filter(|_| figures.live_bytes.is_some());
         Self {
             figures,
+            environment,
             free,
             missing: figures.request_bytes.unwrap_or(0).saturating_sub(free),
-            outside: outside.map(|total| total.saturating_sub(free + held_bytes(figures))),
+            outside: outside.map(|total| total.saturating_sub(free + figures.held_or_zero_bytes())),
         }
     }
 
     pub fn judge(&self) -> Judgement {
         let idle = self.figures.idle_bytes.unwrap_or(0);
-        // Below this, idle memory is the rounding that every allocator has.
-        let idle_matters = idle > 0 && idle >= (held_bytes(self.figures) / 100).min(256 * MIB);
         let stranger = self.stranger();
         let mut judgement = match &stranger {
-            Some(stranger) if stranger.bytes + idle >= self.missing && (stranger.bytes > idle || idle < self.missing) => {
-                Judgement::new(Verdict::OtherProcess, stranger.summary).because(stranger.step.clone()).advise(
-                    "No allocator setting will help. Look at nvidia-smi for old notebooks and crashed runs, for ranks \
-                     that all use GPU 0, and for TensorFlow or JAX in this process. Stop them, or choose another \
-                     device with CUDA_VISIBLE_DEVICES.",
-                )
+            Some(stranger)
+                if stranger.bytes + idle >= self.missing
+                    && (stranger.bytes > idle || idle < self.missing) =>
+            {
+                Judgement::new(Verdict::OtherProcess, stranger.summary)
+                    .because(stranger.step.clone())
+                    .advise(FIND_OTHERS)
             }
-            _ if idle_matters && idle >= self.missing => self.fragmented(idle),
+            _ if idle_matters(idle, self.figures.held_or_zero_bytes()) && idle >= self.missing => {
+                self.fragmented(idle)
+            }
             _ => self.full(idle),
         };
         if let Some(stranger) = stranger.filter(|_| judgement.verdict != Verdict::OtherProcess) {
             judgement = judgement.because(format!("besides, {}", stranger.step));
         }
         judgement.arithmetic.insert(0, self.first_step());
-        self.with_doubts(judgement)
+        judgement = self.with_doubts(judgement);
+        if judgement.certain && matches!(judgement.verdict, Verdict::Full | Verdict::OtherProcess) {
+            judgement.summary += " No allocator setting will help.";
+        }
+        judgement
     }
 
     pub fn first_step(&self) -> String {
@@ -72,16 +116,20 @@ impl<'a> Shortage<'a> {
     }
 
     pub fn fragmented(&self, idle: u64) -> Judgement {
-        let share = 100.0 * idle as f64 / held_bytes(self.figures).max(1) as f64;
+        let share = 100.0 * idle as f64 / self.figures.held_or_zero_bytes().max(1) as f64;
         let mut judgement = Judgement::new(
             Verdict::Fragmented,
             "Enough memory was idle, but in pieces that the request could not use.",
         )
         .because(format!("{} idle, {share:.1}% of what the allocator holds, would cover that", Bytes(idle)))
-        .advise(cure(self.figures.source));
+        .advise(cure(self.figures.source, self.environment));
+        if self.figures.source != Source::Cudapool {
+            judgement.arithmetic.extend(why_not_expandable(self.environment).map(str::to_owned));
+        }
         if share < 5.0 {
             judgement = judgement.advise(format!(
-                "The device is also nearly full, so that may only delay the failure. {USE_LESS}"
+                "The device is also nearly full, so that may only delay the failure. {}",
+                use_less(self.environment)
             ));
         }
         judgement
@@ -102,13 +150,14 @@ impl<'a> Shortage<'a> {
             return one_huge_request(request, room, "that the CUDA context leaves");
         }
         let sum = format!("{} live + {} requested = {}", Bytes(live), Bytes(request), Bytes(live + request));
-        let judgement = full().because(format!("{sum}, against {} held or free", Bytes(room)));
+        let judgement = full(self.figures, self.environment)
+            .because(format!("{sum}, against {} held or free", Bytes(room)));
         match self.figures.idle_bytes.map(Bytes) {
             Some(idle) if idle.0 < self.missing => {
                 judgement.because(format!("even all {idle} of idle memory would not cover that"))
             }
             Some(idle) => judgement.because(format!(
-                "the {idle} idle is under 1% of what is held: no allocator packs much tighter"
+                "the {idle} idle is a sliver of what is held: no allocator packs much tighter"
             )),
             None => judgement,
         }
@@ -136,7 +185,7 @@ impl<'a> Shortage<'a> {
         // A small device can be mostly taken without reaching the usual allowance.
         let threshold = (total / 4).max(OVERHEAD_BYTES_MAX.min(total / 4 * 3));
         let bytes = self.outside.filter(|&bytes| bytes >= threshold)?;
-        let held = Bytes(held_bytes(self.figures));
+        let held = Bytes(self.figures.held_or_zero_bytes());
         let summary = match own {
             Some(_) if self.figures.idle_bytes.is_none() => return None,
             Some(_) => "Another library in this process holds the memory, outside the allocator.",
@@ -154,7 +203,7 @@ impl<'a> Shortage<'a> {
 
     /// In a container this process is listed under a pid like the others, and sometimes with a false figure.
     fn own_process_bytes(&self, total: u64) -> Option<u64> {
-        let held = held_bytes(self.figures);
+        let held = self.figures.held_or_zero_bytes();
         let possible = |bytes: &u64| bytes + ROUNDING_BYTES >= held && *bytes <= total;
         let listed = self.figures.process_bytes.iter().copied().filter(possible).min();
         let is_close = |bytes: &u64| {
@@ -163,15 +212,25 @@ impl<'a> Shortage<'a> {
         self.figures.own_process_bytes.filter(possible).or(listed.filter(is_close))
     }
 
-    fn with_doubts(&self, judgement: Judgement) -> Judgement {
+    fn with_doubts(&self, mut judgement: Judgement) -> Judgement {
         let figures = self.figures;
         let unaccounted_could_cover = self.outside.is_none_or(|bytes| bytes >= self.missing);
+        let idle = figures.idle_bytes.unwrap_or(0);
         if figures.source == Source::MallocAsync && unaccounted_could_cover {
-            judgement.doubt(format!(
+            if judgement.verdict == Verdict::OtherProcess {
+                judgement.summary =
+                    "The driver's pool holds the memory idle, or another process has it.".to_owned();
+            }
+            let place = if judgement.verdict == Verdict::OtherProcess { 0 } else { judgement.advice.len() };
+            judgement.advice.insert(place, cure(figures.source, self.environment));
+            judgement.doubt(
                 "The cudaMallocAsync backend does not say how much its pool holds idle, so fragmentation looks the \
-                 same as another process. {}",
-                cure(figures.source)
-            ))
+                 same as another process.",
+            )
+        } else if judgement.verdict == Verdict::Full && idle >= self.missing.max(STRANDED_BYTES) {
+            judgement
+                .advise(format!("Better packing can gain {} at most. {}", Bytes(idle), cure(figures.source, self.environment)))
+                .doubt("Whether this request was the job's peak, in which case the idle memory might just be enough.")
         } else if figures.idle_bytes.is_none() && unaccounted_could_cover {
             judgement.doubt("The idle figure is cut off, so fragmentation cannot be ruled out.")
         } else if figures.request_bytes.is_none() {

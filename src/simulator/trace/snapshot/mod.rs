@@ -30,8 +30,13 @@ pub fn convert(document: &Document) -> ReadResult<Trace> {
     };
 
     let stacks = StackReader::new(&records);
-    let mut reader =
-        Reader { records: &records, stacks, devices: BTreeMap::new(), lists_read: HashSet::new() };
+    let mut reader = Reader {
+        records: &records,
+        stacks,
+        devices: BTreeMap::new(),
+        lists_read: HashSet::new(),
+        is_from_old_pytorch: false,
+    };
     for (ordinal, &history) in histories.iter().enumerate() {
         reader.read_history(ordinal as u64, history)?;
     }
@@ -62,6 +67,7 @@ pub fn convert(document: &Document) -> ReadResult<Trace> {
         is_from_cudapool,
         stacks: reader.stacks.stacks,
         step_ends_us,
+        is_from_old_pytorch: reader.is_from_old_pytorch,
         ..Trace::default()
     })
 }
@@ -80,6 +86,7 @@ struct Reader<'a> {
     stacks: StackReader<'a>,
     devices: BTreeMap<u64, Linker>,
     lists_read: HashSet<Value>,
+    is_from_old_pytorch: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -126,6 +133,7 @@ impl<'a> Reader<'a> {
         let mut address = segment.address;
         for &block in blocks {
             let block = self.records.get(block)?;
+            self.is_from_old_pytorch |= block.has(Key::History);
             let block_bytes = block.size(Key::Size)?;
             if block_bytes > segment.end() - address {
                 return Err(ReadErrorKind::Malformed("its blocks overflow its `total_size`".to_owned()));
