@@ -103,7 +103,8 @@ fn replace_file(path: &Path, text: &str) -> io::Result<()> {
     #[cfg(unix)]
     let _ = unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     // Made in this way, it has a new file's usual permissions, and not a temporary one's.
-    let mut file = tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), |name| File::create_new(name))?;
+    let mut file =
+        tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), |name| File::create_new(name))?;
     previous.map_or(Ok(()), |previous| file.as_file().set_permissions(previous.permissions()))?;
     file.as_file_mut().write_all(text.as_bytes())?;
     file.as_file().sync_all()?;
