@@ -414,6 +414,13 @@ impl Case<'_> {
     fn add_trend(&mut self, judgement: &mut Judgement) {
         let end = if !judgement.is_failure() { self.device.events.len() } else { self.history.moment };
         self.history.trend = trend(self.trace, self.device, end, &self.environment);
+        let is_steady = self.history.trend.as_ref().map(|trend| trend.kind == TrendKind::Steady);
+        let is_too_short = is_steady.is_none_or(|is_steady| is_steady && self.trace.step_ends_us.len() == 1);
+        if is_too_short && self.device.has_history() && self.device.has_layout() {
+            let unknown =
+                "Whether memory grows from step to step: the history is too short. Record two steps or more.";
+            judgement.unknown.push(unknown.to_owned());
+        }
         let live_bytes = self.figures.live_bytes.unwrap_or(0);
         if let Some(trend) = &self.history.trend
             && trend.kind == TrendKind::Leak

@@ -245,7 +245,8 @@ fn figures_of(values: &Values, meaning: Meaning) -> Figures {
         live_bytes,
         idle_bytes: held_bytes.zip(live_bytes).map(|(held, live)| held.saturating_sub(live)),
         held_bytes: held_bytes.filter(|_| live_bytes.is_none()),
-        limit_bytes: values.get("limit"),
+        // "No limit" is printed as the largest size.
+        limit_bytes: values.get("limit").filter(|&bytes| bytes < 1 << 50),
         source: if meaning == Meaning::Shortage { Source::Cudapool } else { Source::PyTorch },
         ..Figures::default()
     }

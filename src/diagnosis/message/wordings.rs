@@ -235,6 +235,8 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Any, Shows(OtherVendor), &["XPU out of memory"]),
     (Any, Shows(OtherVendor), &["NPU out of memory"]),
     (Any, Shows(OtherVendor), &["MUSA out of memory"]),
+    (Any, Shows(Clue::Windows), &["Platform: Windows"]),
+    (Any, Shows(Clue::Windows), &["OS: Microsoft Windows"]),
     (Any, Shows(ReadsShortVariable), &["try setting PYTORCH_ALLOC_CONF"]),
     (Any, Shows(LacksExpandable), &["expandable_segments not supported"]),
     (Any, Shows(ExpandableIsOn), &["expandable_segments:True"]),

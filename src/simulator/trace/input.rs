@@ -73,6 +73,12 @@ impl<'a> Contents<'a> {
             Self::of(text, reader)
         } else if let Some(header) = table::find_header(&head) {
             Self::of(text, |text| table::read(header, text))
+        } else if structured_format(below_comments(&start))?.is_some() {
+            Err(not_a_trace("it has a comment or a Markdown fence above its data; remove that"))
+        } else if table::lacks_only_size(&head) {
+            Err(not_a_trace(
+                "it is a CSV with no column called `size`, whose cells are bytes or carry their unit",
+            ))
         } else {
             Ok(Self::Text(text))
         }
@@ -150,6 +156,13 @@ fn structured_format(start: &str) -> ReadResult<Option<Reader>> {
     } else {
         Ok(None)
     }
+}
+
+fn below_comments(mut text: &str) -> &str {
+    while ["```", "//", "#"].iter().any(|mark| text.starts_with(mark)) {
+        text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start());
+    }
+    text
 }
 
 fn not_a_trace(description: &str) -> ReadErrorKind {

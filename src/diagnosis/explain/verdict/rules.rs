@@ -152,7 +152,9 @@ fn refused_with_room(figures: &Figures, environment: &Environment) -> Option<Jud
                  Elsewhere, look for a quota on a shared GPU, a `ulimit -v`, or a process that held the memory a \
                  moment earlier.",
             );
-        if figures.source == Source::PyTorch && why_not_expandable(environment).is_none() {
+        if figures.source == Source::MallocAsync {
+            judgement = judgement.advise(cure(figures.source, environment));
+        } else if figures.source == Source::PyTorch && why_not_expandable(environment).is_none() {
             judgement = judgement.advise(format!(
                 "{}=expandable_segments:True asks the driver in another way, and has been reported to cure this.",
                 environment.variable()

@@ -37,12 +37,8 @@ pub struct Span {
     pub is_python: bool,
 }
 
-#[derive(Deserialize)]
 pub struct Card {
-    pub id: Option<usize>,
-    #[serde(default)]
     pub name: String,
-    #[serde(rename = "totalGlobalMem")]
     pub total_bytes: Option<u64>,
 }
 
@@ -197,8 +193,14 @@ impl<'de> Visitor<'de> for &mut Entries {
             match key.as_str() {
                 "traceEvents" => fields.next_value_seed(&mut *self)?,
                 "deviceProperties" => {
-                    let cards = fields.next_value::<Vec<Card>>()?.into_iter().enumerate();
-                    self.cards = cards.map(|(index, card)| (card.id.unwrap_or(index), card)).collect();
+                    for (index, card) in fields.next_value::<Vec<Value>>()?.iter().enumerate() {
+                        let name = card["name"].as_str().unwrap_or_default().to_owned();
+                        let total_bytes = number(&card["totalGlobalMem"]).map(|bytes| bytes as u64);
+                        self.cards.insert(
+                            number(&card["id"]).map_or(index, |id| id as usize),
+                            Card { name, total_bytes },
+                        );
+                    }
                 }
                 "distributedInfo" => {
                     self.rank =

@@ -22,7 +22,7 @@ const UPPER: Column = &["upper"];
 
 type Reader = fn(Table, &mut ProgramBuilder) -> ReadResult<()>;
 
-/// The columns that mark each format.
+/// The columns that mark each format, `SIZE` last.
 const FORMATS: [(&[Column], Reader); 3] = [
     (&[OPERATION, POINTER, SIZE], read_rmm_log),
     (&[OPERATION, ID, SIZE], read_operations),
@@ -32,6 +32,11 @@ const FORMATS: [(&[Column], Reader); 3] = [
 /// Finds the header of one of the formats near the top of a text.
 pub fn find_header(head: &[u8]) -> Option<Header> {
     Header::find(head, &FORMATS.map(|format| format.0))
+}
+
+/// Whether a line near the top would be a header if it had a column of sizes.
+pub fn lacks_only_size(head: &[u8]) -> bool {
+    Header::find(head, &FORMATS.map(|(columns, _)| &columns[..2])).is_some()
 }
 
 /// Reads the text whose header that is.
