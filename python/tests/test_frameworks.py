@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import MIB, block, driver, has_ipc_handle, in_own_process, segment_of, set_settings
 
+import cudapool
 from cudapool import _compile
 
 ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_ALLOC, SEGMENT_FREE, SEGMENT_MAP, SEGMENT_UNMAP = range(7)
@@ -106,3 +107,13 @@ def test_expandable_segments_go_off_for_a_weight_sync_and_on_again(at_start):
         set_settings("expandable_segments:False")
         assert has_ipc_handle(block(64 * MIB))
         set_settings("expandable_segments:True")
+
+
+@in_own_process()
+def test_nccl_is_shown_a_region_as_pages_and_so_does_not_register_it(as_nccl):
+    heard = attach_tracker(as_nccl)
+    with cudapool.region("weights"):
+        segment = segment_of(block(32 * MIB))
+    torch.cuda.empty_cache()
+    assert [action for action, *_ in heard] == [SEGMENT_MAP, ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_UNMAP]
+    assert segment["is_expandable"] and segment["segment_pool_id"] == (0, 0) and skips_ordinary_memory(as_nccl)

@@ -1,19 +1,21 @@
-"""Regions, spill and the pinned pool. The last two are settings, so their cases share a process of their own."""
+"""Regions, spill and the pinned pool."""
 
 import ctypes
 import gc
 import os
 import re
-import sys
 
 import pytest
 import torch
-from support import MIB, MOST, ROOT, block, driver, run
+from support import MIB, MOST, ROOT, block, driver, in_own_process, needs_torch
+from test_sharing import marked, send_and_check
+from torch.multiprocessing.reductions import reduce_tensor
 
 import cudapool
 
 driver.standin_host_bytes.restype = ctypes.c_uint64
-SETTINGS = "spill_mb:1024,host_pool:True"
+# Copies finish only when they are waited for.
+with_host_pool = in_own_process(CUDAPOOL_ALLOC_CONF="host_pool:True", STANDIN_LAG="1000000000")
 
 
 def run_example(heading):
@@ -21,6 +23,15 @@ def run_example(heading):
     names = {"torch": torch, "cudapool": cudapool}
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)  # noqa: S102
     names.clear()
+
+
+def pinned(size):
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+def held_bytes():
+    stats = torch.cuda.host_memory_stats()
+    return stats.get("reserved_bytes.current", stats["allocated_bytes.current"])
 
 
 def free_bytes():
@@ -86,21 +97,48 @@ def test_mistakes_with_regions_are_named(regions):
         pass
 
 
-def test_spill_and_the_pinned_pool():
-    result = run(sys.executable, __file__, CUDAPOOL_ALLOC_CONF=SETTINGS, STANDIN_LAG=10**9)
-    assert result.stderr.count("spilled to host memory") == 1
+def test_a_shared_tensor_keeps_its_region_awake(regions):
+    with cudapool.region("weights", backup=True):
+        tensors = [marked(size) for size in (100, 45 * MIB)]
+    cudapool.sleep("weights")
+    with pytest.raises(RuntimeError, match="cannot be shared while its region is asleep"):
+        reduce_tensor(tensors[0])
+    cudapool.wake("weights")
+    send_and_check(tensors)
+    with pytest.raises(RuntimeError, match='"weights" cannot sleep: part of it is shared with another process'):
+        cudapool.sleep()
+    del tensors
+    gc.collect()
+    torch.cuda.ipc_collect()
+    cudapool.sleep()
 
 
-def pinned(size):
-    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+@in_own_process(CUDAPOOL_ALLOC_CONF="spill_mb:1024")
+def test_the_manuals_spill():
+    run_example("Spill")
 
 
-def held_bytes():
-    stats = torch.cuda.host_memory_stats()
-    return stats.get("reserved_bytes.current", stats["allocated_bytes.current"])
+@needs_torch(11)
+@with_host_pool
+def test_the_manuals_pinned_memory():
+    run_example("Pinned host memory")
 
 
-def check_that_reuse_waits_for_copies():
+@in_own_process()
+def test_the_pinned_pool_is_off_by_default():
+    _batch = pinned(129 * MIB)
+    assert driver.standin_host_bytes() == 256 * MIB
+
+
+@in_own_process()
+def test_the_pinned_pool_may_be_asked_for_after_the_switch():
+    os.environ["CUDAPOOL_ALLOC_CONF"] = "host_pool:True"
+    _batch = pinned(129 * MIB)
+    assert driver.standin_host_bytes() == 132 * MIB
+
+
+@with_host_pool
+def test_reuse_waits_for_copies():
     for device, stream in ((0, torch.cuda.default_stream(0)), (1, torch.cuda.Stream(1))):
         torch._C._host_emptyCache()
         batch = pinned(8 * MIB)
@@ -115,7 +153,8 @@ def check_that_reuse_waits_for_copies():
         del other
 
 
-def check_the_data_loader():
+@with_host_pool
+def test_the_data_loader_pins_from_the_pool():
     rows = torch.arange(64.0).reshape(16, 4)
     for workers in (0, 1):
         batches = list(torch.utils.data.DataLoader(rows, batch_size=4, pin_memory=True, num_workers=workers))
@@ -123,7 +162,9 @@ def check_the_data_loader():
         assert torch.cat([batch.to("cuda", non_blocking=True).cpu() for batch in batches]).equal(rows)
 
 
-def check_that_a_graph_keeps_its_pinned_memory():
+@needs_torch(11)
+@with_host_pool
+def test_a_graph_keeps_its_pinned_memory():
     graph, target = torch.cuda.CUDAGraph(), block(2)
     with torch.cuda.graph(graph):
         target.copy_(pinned(8 * MIB)[:2].fill_(7), non_blocking=True)
@@ -131,9 +172,15 @@ def check_that_a_graph_keeps_its_pinned_memory():
     pinned(8 * MIB).fill_(0)
     graph.replay()
     assert target.tolist() == [7, 7]
+    del graph
+    torch._C._host_emptyCache()
+    assert driver.standin_host_bytes() == 0
 
 
-def check_the_statistics():
+@needs_torch(10)
+@with_host_pool
+def test_host_memory_stats_are_true():
+    torch.cuda.init()
     torch.cuda.reset_peak_host_memory_stats()
     torch.cuda.reset_accumulated_host_memory_stats()
     _kept = pinned(4 * MIB)
@@ -145,34 +192,11 @@ def check_the_statistics():
     assert stats["allocated_bytes.current"] == driver.standin_host_bytes()
 
 
-def check_that_a_host_mem_pool_works():
+@needs_torch(16)
+@with_host_pool
+def test_a_host_mem_pool_stays_with_pytorch():
     host_pool = torch.cuda.HostMemPool()
     with torch.cuda.use_mem_pool(host_pool):
         inside = pinned(3 * MIB)
     inside.to("cuda", non_blocking=True)
     assert inside.is_pinned() and held_bytes() == 0
-
-
-if __name__ == "__main__":
-    import cudapool.torch
-
-    # As scripts do: the settings come after the switch.
-    del os.environ["CUDAPOOL_ALLOC_CONF"]
-    cudapool.torch.install()
-    os.environ["CUDAPOOL_ALLOC_CONF"] = SETTINGS
-    torch.cuda.init()
-    checks = [lambda: run_example("Spill"), check_that_reuse_waits_for_copies, check_the_data_loader]
-    if torch.__version__ >= "2.11":
-        checks += [
-            lambda: run_example("Pinned host memory"),
-            check_that_a_graph_keeps_its_pinned_memory,
-            check_the_statistics,
-        ]
-    if hasattr(torch.cuda, "HostMemPool"):
-        checks.append(check_that_a_host_mem_pool_works)
-    for check in checks:
-        check()
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch._C._host_emptyCache()
-        assert driver.standin_host_bytes() == 0, check

@@ -10,6 +10,7 @@ use super::input::{choose_device, load_trace};
 use super::output;
 use super::replay_options::{ReplayOptions, check_modelled, shown};
 use crate::allocators::config::{Config, Settings};
+use crate::diagnosis::spill::least_spill_mb;
 use crate::simulator::replay::{Outcome, Policy, Setup, Start, replay};
 use crate::simulator::trace::{DeviceTrace, Trace};
 use crate::support::units::Bytes;
@@ -54,7 +55,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
     };
     let outcome = replay(&trace, history, &setup)?;
     let driver_seconds = arguments.options.costs.time(&outcome.counters).as_secs_f64();
-    let result = Simulation { history, setup, outcome, driver_seconds };
+    let spill_mb = if outcome.fits() { None } else { least_spill_mb(&trace, history, &setup)? };
+    let result = Simulation { history, setup, outcome, driver_seconds, spill_mb };
     if arguments.options.json {
         output::print_json(&result.json())
     } else {
@@ -81,11 +83,13 @@ struct Simulation<'a> {
     setup: Setup,
     outcome: Outcome,
     driver_seconds: f64,
+    /// What would have saved it, if it failed.
+    spill_mb: Option<u64>,
 }
 
 impl Simulation<'_> {
     fn json(&self) -> Value {
-        let Self { history, setup, outcome, driver_seconds } = self;
+        let Self { history, setup, outcome, driver_seconds, spill_mb } = self;
         json!({
             "policy": setup.policy,
             "conf": setup.config.to_string(),
@@ -105,6 +109,7 @@ impl Simulation<'_> {
                 "live_bytes": failure.figures.live_bytes,
                 "reserved_bytes": failure.figures.held_bytes,
                 "largest_free_block_bytes": failure.figures.largest_free_block_bytes,
+                "spill_mb": spill_mb,
             })),
             "recording": outcome.agreement.map(|agreement| json!({
                 "allocations": agreement.allocations,
@@ -115,7 +120,7 @@ impl Simulation<'_> {
     }
 
     fn table(&self, trace: &Trace) -> String {
-        let Self { history, setup, outcome, driver_seconds } = self;
+        let Self { history, setup, outcome, driver_seconds, spill_mb } = self;
         let mut rows = Vec::new();
         let mut row = |name: &str, value: String| rows.push([name.to_owned(), value]);
         row("allocator", format!("{} ({})", setup.policy, shown(&setup.config.to_string())));
@@ -144,6 +149,12 @@ impl Simulation<'_> {
             {
                 row("", format!("at {site}"));
             }
+            let saviour = match spill_mb {
+                Some(0) => "cudapool fits it with no spill".to_owned(),
+                Some(spill_mb) => format!("cudapool fits it with spill_mb:{spill_mb}"),
+                None => "no amount would save it".to_owned(),
+            };
+            row("spill", saviour);
         } else {
             row(
                 "peak held",

@@ -12,5 +12,6 @@ pub(crate) mod printable;
 pub(crate) mod report;
 #[doc(hidden)]
 pub mod settings_check;
+pub(crate) mod spill;
 pub(crate) mod training;
 pub mod tune;

@@ -1,5 +1,6 @@
 //! The regions of the process-wide allocators.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
@@ -9,7 +10,7 @@ use crate::allocators::interface::{Allocator, PoolId, PoolMemory, PoolScope};
 use crate::device::CudaDevice;
 use crate::front_ends::global::{self, global};
 use crate::front_ends::service::{check_in_service, watch_for_forks};
-use crate::tools::regions::{RegionGuard, Regions};
+use crate::tools::regions::{Export, RegionGuard, Regions};
 
 /// Unset until the first region, so that a program without any pays nothing.
 static REGIONS: OnceCell<Regions<'static>> = OnceCell::new();
@@ -52,6 +53,17 @@ pub fn wake(names: &[&str]) -> Result<()> {
 /// The memory that the sleeping regions of a device have given back. Its [`Stats`](crate::Stats) still count it.
 pub fn sleeping_bytes(device: usize) -> u64 {
     REGIONS.get().filter(|_| check_in_service().is_ok()).map_or(0, |regions| regions.sleeping_bytes(device))
+}
+
+/// Whether `address` is a region's. Its segment then lies in pages that may go away, though the pool takes it for plain.
+pub(crate) fn holds(device: usize, address: u64) -> bool {
+    REGIONS.get().is_some_and(|regions| regions.holds(device, address))
+}
+
+/// The pages behind a live block, if it is a region's.
+#[cfg_attr(not(unix), expect(dead_code))]
+pub(crate) fn export(device: usize, addresses: Range<u64>) -> Result<Option<Export>> {
+    REGIONS.get().map_or(Ok(None), |regions| regions.export(device, addresses))
 }
 
 /// Leaves the region that this thread entered last, and whose guard it forgot.

@@ -167,3 +167,18 @@ fn help_has_examples_and_exit_codes() {
         );
     }
 }
+
+#[test]
+fn simulate_and_explain_name_the_spill_that_saves_a_failed_run() {
+    let on_small_device = format!("{TIGHT} --capacity 700MiB");
+    let (code, failed) = object(&format!("simulate {on_small_device}"));
+    let spill_mb = failed["failure"]["spill_mb"].as_u64().unwrap();
+    assert!(code == 1 && (200..400).contains(&spill_mb), "{failed}");
+    assert!(text(&format!("simulate {on_small_device}")).1.contains(&format!("spill_mb:{spill_mb}")));
+    let exit_code = |spill_mb| text(&format!("simulate {on_small_device} --conf spill_mb:{spill_mb}")).0;
+    assert_eq!([spill_mb, spill_mb * 9 / 10].map(exit_code), [0, 1]);
+
+    let (_, explained) = object("explain tests/simulator/snapshots/split-and-collect.pickle.gz");
+    let advised = format!("spill_mb:{} cudapool run", explained["spill_mb"].as_u64().unwrap());
+    assert!(explained["advice"].to_string().contains(&advised), "{explained}");
+}

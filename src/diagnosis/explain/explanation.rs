@@ -53,6 +53,8 @@ pub struct History {
     pub trend: Option<Trend>,
     /// The same requests, replayed with other allocators in the same memory.
     pub replays: Vec<Trial>,
+    /// The least spill with which cudapool fits them, where no other allocator does without.
+    pub spill_mb: Option<u64>,
 }
 
 /// One line about another rank, device or file.

@@ -16,6 +16,7 @@ use crate::allocators::error::Result;
 use crate::allocators::interface::{PoolId, SegmentSnapshot};
 use crate::diagnosis::environment::Environment;
 use crate::diagnosis::message::{Figures, Library, Source};
+use crate::diagnosis::spill::{least_spill_mb, with_spill};
 use crate::simulator::replay::{CAPACITY_BYTES_MAX, Failure, Policy, Setup, replay, replay_watched};
 use crate::simulator::trace::{Action, Buffer, DeviceTrace, Event, Segment, Trace};
 use crate::support::units::Bytes;
@@ -348,6 +349,26 @@ impl Case<'_> {
 
     /// Judges the figures. Where idle memory might have served, replays decide what to advise.
     fn judge_and_try(&mut self, failed: &Setup) -> Result<Judgement> {
+        let mut judgement = self.judge_and_try_rivals(failed)?;
+        let is_short = matches!(judgement.verdict, Verdict::Fragmented | Verdict::Full | Verdict::Capped);
+        if is_short
+            && self.environment.takes(Policy::Cudapool)
+            && !self.history.replays.iter().any(|trial| trial.fits)
+        {
+            self.history.spill_mb =
+                least_spill_mb(self.trace, self.device, failed)?.filter(|&spill_mb| spill_mb > 0);
+        }
+        judgement.advice.extend(self.history.spill_mb.map(|spill_mb| {
+            let line = self.environment.line(Policy::Cudapool, &with_spill(failed, spill_mb).to_string());
+            format!(
+                "If this peak is rare, let it spill to host memory, which is slow while it lasts. The replay fits with \
+                 `{line}`; allow more for the rest of the step."
+            )
+        }));
+        Ok(judgement)
+    }
+
+    fn judge_and_try_rivals(&mut self, failed: &Setup) -> Result<Judgement> {
         let mut judgement = judge(&self.figures, &self.environment);
         let [request, free, idle] =
             [self.figures.request_bytes, self.figures.free_bytes, self.figures.idle_bytes]

@@ -11,7 +11,7 @@ use super::backup::{Backup, total_bytes};
 use super::page::Page;
 use super::space::Space;
 use crate::allocators::error::{Error, Result};
-use crate::allocators::interface::SegmentSource;
+use crate::allocators::interface::{MappedPage, SegmentSource};
 use crate::device::{DeviceError, DeviceResult, HostAccess, Stream};
 use crate::support::units::MIB;
 
@@ -33,12 +33,27 @@ pub struct Pages {
     /// By address. They cover every segment, and are usable unless the region is asleep.
     pages: BTreeMap<u64, Page>,
     peers: Vec<usize>,
+    /// The [`Export`]s that are alive.
+    exports: usize,
     is_asleep: bool,
     /// Current only while asleep.
     backup: Option<Backup>,
     /// Over all the regions of the device, and this one's part of that.
     all_sleeping_bytes: Arc<AtomicU64>,
     own_sleeping_bytes: u64,
+}
+
+/// Pages that another process is offered. While this lives, their region cannot sleep.
+pub struct Export {
+    /// By address.
+    pub pages: Vec<MappedPage>,
+    memory: Arc<RegionMemory>,
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        self.memory.lock().exports -= 1;
+    }
 }
 
 impl RegionMemory {
@@ -50,6 +65,7 @@ impl RegionMemory {
             space: Space::default(),
             pages: BTreeMap::new(),
             peers: Vec::new(),
+            exports: 0,
             is_asleep: false,
             backup: None,
             all_sleeping_bytes,
@@ -59,6 +75,21 @@ impl RegionMemory {
 
     pub fn lock(&self) -> MutexGuard<'_, Pages> {
         self.0.lock()
+    }
+
+    /// The pages behind a live block.
+    pub fn export(self: Arc<Self>, addresses: Range<u64>) -> Result<Export> {
+        let mut state = self.lock();
+        if state.is_asleep {
+            return Err(Error::InvalidArgument("a block cannot be shared while its region is asleep".into()));
+        }
+        let below = state.pages.range(..addresses.end).rev().map(|(_, page)| page);
+        let mut pages: Vec<_> =
+            below.take_while(|page| page.addresses.end > addresses.start).filter_map(Page::mapped).collect();
+        pages.reverse();
+        state.exports += 1;
+        drop(state);
+        Ok(Export { pages, memory: self })
     }
 }
 
@@ -214,6 +245,10 @@ impl Pages {
         self.is_asleep = false;
         self.drop_backup();
         self.count_sleeping_bytes();
+    }
+
+    pub fn is_exported(&self) -> bool {
+        self.exports > 0
     }
 
     pub fn sleeping_bytes(&self) -> u64 {

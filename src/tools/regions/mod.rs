@@ -4,16 +4,21 @@
 //! sleep, so no block may be allocated in a region that is asleep.
 
 mod backup;
+mod directory;
 mod memory;
 mod page;
 mod space;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 
+use directory::Directory;
+pub use memory::Export;
 use memory::RegionMemory;
 use parking_lot::Mutex;
 
@@ -26,8 +31,8 @@ use crate::device::{DeviceError, HostAccess};
 pub struct Regions<'a> {
     /// Held throughout a sleep or a wake.
     books: Mutex<Books<'a>>,
-    /// By ordinal. Apart from the books, so that reading a figure never waits for a sleep.
-    sleeping_bytes: Mutex<Vec<Arc<AtomicU64>>>,
+    /// By ordinal.
+    directories: Mutex<BTreeMap<usize, Arc<Directory>>>,
 }
 
 #[derive(Default)]
@@ -42,7 +47,7 @@ struct Books<'a> {
 struct Gpu<'a> {
     allocator: &'a dyn Allocator,
     device: Arc<dyn HostAccess>,
-    sleeping_bytes: Arc<AtomicU64>,
+    directory: Arc<Directory>,
 }
 
 struct Region<'a> {
@@ -100,7 +105,8 @@ impl<'a> Regions<'a> {
         if gpus.iter().any(|gpu| gpu.device.ordinal() == ordinal) {
             return Ok(());
         }
-        let gpu = Gpu { allocator, device: open()?, sleeping_bytes: self.counter(ordinal) };
+        let gpu = Gpu { allocator, device: open()?, directory: Arc::default() };
+        self.directories.lock().insert(ordinal, gpu.directory.clone());
         gpus.push(gpu.clone());
         for visit in visits.iter_mut().filter(|visit| visit.thread == thread::current().id()) {
             visit.parts.push(regions[visit.region].begin_on(&gpu)?);
@@ -189,14 +195,22 @@ impl<'a> Regions<'a> {
 
     /// The memory that a device's sleeping regions have given back, and need in order to wake.
     pub fn sleeping_bytes(&self, ordinal: usize) -> u64 {
-        self.sleeping_bytes.lock().get(ordinal).map_or(0, |bytes| bytes.load(Ordering::Relaxed))
+        self.directory(ordinal).map_or(0, |directory| directory.sleeping_bytes.load(Ordering::Relaxed))
     }
 
-    fn counter(&self, ordinal: usize) -> Arc<AtomicU64> {
-        let mut counters = self.sleeping_bytes.lock();
-        let count = counters.len().max(ordinal + 1);
-        counters.resize_with(count, Arc::default);
-        counters[ordinal].clone()
+    /// Whether `address` is a region's. An observer may ask.
+    pub fn holds(&self, ordinal: usize, address: u64) -> bool {
+        self.directory(ordinal).is_some_and(|directory| directory.memory_at(address).is_some())
+    }
+
+    /// The pages behind a live block, if it is a region's.
+    pub fn export(&self, ordinal: usize, addresses: Range<u64>) -> Result<Option<Export>> {
+        let memory = self.directory(ordinal).and_then(|directory| directory.memory_at(addresses.start));
+        memory.map(|memory| memory.export(addresses)).transpose()
+    }
+
+    fn directory(&self, ordinal: usize) -> Option<Arc<Directory>> {
+        self.directories.lock().get(&ordinal).cloned()
     }
 }
 
@@ -219,9 +233,10 @@ impl<'a> Books<'a> {
         let Region { name, parts, .. } = &self.regions[index];
         let cause = if self.visits.iter().any(|visit| visit.region == index) {
             "a thread is still inside it"
+        } else if parts.iter().any(|part| part.memory.lock().is_exported()) {
+            "part of it is shared with another process, which would keep the old memory. Free that block first"
         } else if parts.iter().any(Part::is_pinned) {
-            "part of it is pinned, registered with NCCL or shared with another process, and they would not follow it \
-             to new memory"
+            "part of it is pinned for registration, which would keep the old memory. Unpin it first"
         } else {
             return Ok(());
         };
@@ -251,7 +266,7 @@ impl<'a> Region<'a> {
         let part = match self.parts.iter().find(|part| part.gpu.device.ordinal() == gpu.device.ordinal()) {
             Some(part) => part.clone(),
             None => {
-                let memory = Arc::new(RegionMemory::new(gpu.device.clone(), gpu.sleeping_bytes.clone())?);
+                let memory = gpu.directory.add_memory(gpu.device.clone())?;
                 let pool = PoolId::for_region(POOLS.fetch_add(1, Ordering::Relaxed));
                 let part = Part { gpu: gpu.clone(), pool, memory };
                 self.parts.push(part.clone());
@@ -283,8 +298,11 @@ impl Gpu<'_> {
         let request_bytes = own.map(|part| part.memory.lock().sleeping_bytes()).sum();
         let (stats, memory) = (self.allocator.stats(), self.device.memory_info().unwrap_or_default());
         // The allocator counts sleeping memory as held.
-        let held_bytes =
-            stats.reserved_bytes.all.current.saturating_sub(self.sleeping_bytes.load(Ordering::Relaxed));
+        let held_bytes = stats
+            .reserved_bytes
+            .all
+            .current
+            .saturating_sub(self.directory.sleeping_bytes.load(Ordering::Relaxed));
         let idle_bytes = stats.reserved_bytes.all.current.saturating_sub(stats.requested_bytes.all.current);
         Error::from(OutOfMemory {
             device: self.device.ordinal(),

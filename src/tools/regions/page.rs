@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::allocators::interface::MappedPage;
 use crate::device::{Device, DeviceResult, PageHandle};
 
 /// Each driver call moves a page one stage, so after a failure it can go on in either direction.
@@ -29,6 +30,11 @@ impl Page {
 
     pub fn is_absent(&self) -> bool {
         self.stage == Stage::Absent
+    }
+
+    pub fn mapped(&self) -> Option<MappedPage> {
+        let Stage::Usable(handle) = self.stage else { return None };
+        Some(MappedPage { address: self.addresses.start, bytes: self.bytes(), handle })
     }
 
     /// Puts memory behind the addresses, for the device and its peers.

@@ -8,10 +8,10 @@ use super::notes::BlockNotes;
 use super::segments::birth_of;
 use super::{c_text, cudapool_internal_object, cudapool_internal_text_sink};
 use crate::allocators::error::Result;
-use crate::allocators::interface::BlockState;
+use crate::allocators::interface::{BlockState, PoolId};
 use crate::front_ends::ffi::boundary::status;
 use crate::front_ends::ffi::public::{cudapool_pool_id, cudapool_status};
-use crate::front_ends::global;
+use crate::front_ends::{global, regions};
 use crate::tools::record::{Context, Entry, Recording, current_tag};
 
 /// The bound of each device's history, or 0 when none is wanted. A device that is first used later starts its
@@ -133,14 +133,17 @@ pub unsafe extern "C" fn cudapool_internal_snapshot(visitor: &cudapool_internal_
 fn visit_layout(visitor: &cudapool_internal_visitor, recording: &Recording) {
     for segment in &recording.snapshot.segments {
         let birth = birth_of(segment.address);
+        // A new NCCL group registers the segments of every private pool, which would not follow a region's sleep.
+        let pool = if segment.pool.is_region() { PoolId::GENERAL } else { segment.pool };
         let described = cudapool_internal_segment {
             device: recording.snapshot.device as c_int,
             address: segment.address,
             size: segment.bytes,
             stream: segment.stream,
-            pool: cudapool_pool_id { high: segment.pool.0, low: segment.pool.1 },
+            pool: cudapool_pool_id { high: pool.0, low: pool.1 },
             is_small: segment.is_small,
-            is_expandable: segment.is_expandable,
+            is_expandable: segment.is_expandable
+                || regions::holds(recording.snapshot.device, segment.address),
             serial: birth.as_ref().map_or(0, |birth| birth.serial),
             context: context_data(birth.as_ref().and_then(|birth| birth.context.as_ref())),
         };

@@ -8,7 +8,7 @@ use super::history::{cudapool_internal_event, describe};
 use crate::allocators::interface::{MemoryAction, MemoryEvent, Observer};
 use crate::front_ends::ffi::boundary::status;
 use crate::front_ends::ffi::public::cudapool_status;
-use crate::front_ends::global;
+use crate::front_ends::{global, regions};
 use crate::tools::record::{Entry, Origin};
 
 /// Hears of events as they happen, under a device's lock, so it must not call the library.
@@ -23,9 +23,15 @@ pub struct cudapool_internal_tracker {
 struct OnDevice(usize, Arc<cudapool_internal_tracker>);
 
 impl Observer for OnDevice {
-    fn observe(&self, event: MemoryEvent) {
-        use MemoryAction::{Alloc, FreeCompleted, FreeRequested};
+    fn observe(&self, mut event: MemoryEvent) {
+        use MemoryAction::*;
         let Self(device, tracker) = self;
+        // NCCL registers plain segments, and a registration would not follow a region through its sleep.
+        event.action = match event.action {
+            SegmentAlloc if regions::holds(*device, event.address) => SegmentMap,
+            SegmentFree if regions::holds(*device, event.address) => SegmentUnmap,
+            action => action,
+        };
         if tracker.hears_of_blocks || !matches!(event.action, Alloc | FreeRequested | FreeCompleted) {
             let entry = Entry { event, time_us: 0, origin: Origin::current(), follows_empty_cache: false };
             // SAFETY: the function came with this object, which is alive.

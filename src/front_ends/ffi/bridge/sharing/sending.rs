@@ -15,7 +15,7 @@ use super::link::{Ticket, gpu, socket_address, unguessable};
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::MappedPage;
 use crate::front_ends::ffi::bridge::notes::BlockNotes;
-use crate::front_ends::global;
+use crate::front_ends::{global, regions};
 
 /// A receiver that stalls for longer is dropped, since others wait behind it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -42,6 +42,8 @@ struct Export {
     pages: Vec<MappedPage>,
     descriptors: Vec<OwnedFd>,
     blocks: usize,
+    /// Keeps the pages' region, if they have one, awake.
+    of_region: Option<crate::tools::regions::Export>,
 }
 
 pub(super) struct Offer {
@@ -54,7 +56,10 @@ pub(super) struct Offer {
 pub(super) fn offer(address: u64) -> Result<Option<Offer>> {
     let (device, allocator) = global::owner(address)?;
     let bytes = allocator.block_bytes(address).ok_or(Error::UnknownAddress(address))?;
-    let pages = allocator.pages_of(address..address + bytes);
+    let of_region = regions::export(device, address..address + bytes)?;
+    let pages = of_region
+        .as_ref()
+        .map_or_else(|| allocator.pages_of(address..address + bytes), |its| its.pages.clone());
     let (Some(&first_page), Some(last_page)) = (pages.first(), pages.last()) else { return Ok(None) };
     let span = (first_page.address, last_page.address);
     let sender = *start_serving().map_err(refusal)?;
@@ -64,6 +69,7 @@ pub(super) fn offer(address: u64) -> Result<Option<Offer>> {
         exports.add(span, device, pages)?;
     }
     let export = exports.by_span.get_mut(&span).expect("it was just added");
+    export.of_region = of_region;
     if SHARED_BLOCKS.get(address).is_none() {
         SHARED_BLOCKS.insert(address, span);
         export.blocks += 1;
@@ -94,7 +100,7 @@ impl Exports {
         let key = unguessable().map_err(refusal)?;
         self.open_descriptors += descriptors.len();
         self.spans_by_key.insert(key, span);
-        self.by_span.insert(span, Export { key, device, pages, descriptors, blocks: 0 });
+        self.by_span.insert(span, Export { key, device, pages, descriptors, blocks: 0, of_region: None });
         Ok(())
     }
 
