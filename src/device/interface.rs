@@ -36,6 +36,11 @@ pub trait Device: Send + Sync {
     fn has_context_events(&self) -> bool;
     /// Another device of the same driver.
     fn peer(&self, ordinal: usize) -> DeviceResult<Arc<dyn Device>>;
+    /// Runs other code's driver calls with the context current, in relaxed capture mode.
+    fn run_relaxed(&self, calls: &mut dyn FnMut()) -> DeviceResult<()> {
+        calls();
+        Ok(())
+    }
     /// `cuMemGetInfo`.
     fn memory_info(&self) -> DeviceResult<MemoryInfo>;
 

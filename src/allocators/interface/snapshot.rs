@@ -31,6 +31,8 @@ pub struct SegmentSnapshot {
     pub is_small: bool,
     /// Whether it is made of pages.
     pub is_expandable: bool,
+    /// Whether any of it is [pinned](crate::Allocator::pin).
+    pub is_pinned: bool,
     /// By address, with no gaps.
     pub blocks: Vec<BlockSnapshot>,
 }

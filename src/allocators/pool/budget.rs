@@ -1,107 +1,193 @@
-//! How much the pool may hold: the hard limit, and the waste budget beneath it.
+//! How much the pool may hold, and how hard it tries to hold less.
 
+use super::heap::SLOT_UNIT_BYTES;
+use super::ration::tune;
 use crate::allocators::config::Config;
+use crate::device::MemoryInfo;
 use crate::support::units::MIB;
 
-const DEFAULT_MAX_WASTE: f64 = 0.018;
 /// Held memory may pass its budget by this much, so that a small job is not squeezed.
 const SLACK_BYTES: u64 = 16 * MIB;
-/// Small blocks get more, as a move or a wait for their sake would save next to nothing.
-const SMALL_SLACK_BYTES: u64 = 28 * MIB;
-/// Moved pages are offered back each time live memory falls by this part of itself. Sooner costs time, and
-/// later lets other blocks settle on them.
-const REVIEW_DIVISOR: u64 = 128;
-/// At the default budget, this leaves room for six stranded pages, or a dozen halves.
-const PAGES_PER_PEAK: u64 = 333;
-/// A full device has about this many pages whatever its size, so a stranded one costs 0.025% of it.
-const PAGES_PER_DEVICE: u64 = 4096;
+/// Each gap between live blocks strands about a page. On the recordings PyTorch's pages strand up to 1.3%, so a
+/// budget below about twice that gets smaller ones.
+const WASTE_OF_FULL_PAGES: f64 = 0.03;
+
+/// What a miss may do with idle pages, in place of creating new ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Allowance {
+    /// This much is created before any page moves.
+    pub create_bytes: u64,
+    /// Whether a page may return to a slot that still maps it, and whether before its work is seen to finish.
+    pub returns: bool,
+    pub returns_early: bool,
+    /// The same for a move that needs a new mapping.
+    pub moves: bool,
+    pub moves_early: bool,
+    /// Whether the miss must be served this way, whatever it costs.
+    pub insists: bool,
+}
+
+impl Allowance {
+    pub fn insisting(create_bytes: u64) -> Self {
+        Self {
+            create_bytes,
+            returns: true,
+            returns_early: true,
+            moves: true,
+            moves_early: true,
+            insists: true,
+        }
+    }
+}
 
 pub struct Budget {
-    pub device_total_bytes: u64,
-    pub limit_bytes: u64,
-    max_waste: Option<f64>,
+    device_bytes: u64,
+    /// The user's two limits.
+    share_bytes: u64,
+    fixed_limit_bytes: u64,
+    /// What the pool held and the driver had free, when it was last asked.
+    device_room_bytes: u64,
+    max_waste: Option<Option<f64>>,
     collection_threshold: Option<f64>,
-    /// The general pool's allocated blocks.
-    live_bytes: u64,
-    live_bytes_peak: u64,
-    /// Moved pages are offered back to their old addresses when `live_bytes` falls below this.
-    review_below_bytes: u64,
+    /// Live and pending blocks, and their peak since the cache was emptied.
+    active_bytes: u64,
+    active_bytes_peak: u64,
+    /// What was held beyond PyTorch's figure when the cache was last emptied.
+    surplus_bytes: u64,
+    /// The most that PyTorch would have held since then, plus the surplus.
+    ceiling_bytes: u64,
 }
 
 impl Budget {
-    pub fn new(config: &Config, device_total_bytes: u64) -> Self {
-        let mut budget = Self {
-            device_total_bytes,
-            limit_bytes: 0,
-            max_waste: config.max_waste.unwrap_or(Some(DEFAULT_MAX_WASTE)),
-            collection_threshold: config.garbage_collection_threshold,
-            live_bytes: 0,
-            live_bytes_peak: 0,
-            review_below_bytes: 0,
-        };
-        budget.set_limit(config);
-        budget
+    pub fn new(device_bytes: u64) -> Self {
+        Self {
+            device_bytes,
+            share_bytes: u64::MAX,
+            fixed_limit_bytes: u64::MAX,
+            device_room_bytes: device_bytes,
+            max_waste: None,
+            collection_threshold: None,
+            active_bytes: 0,
+            active_bytes_peak: 0,
+            surplus_bytes: 0,
+            ceiling_bytes: 0,
+        }
     }
 
-    pub fn set_limit(&mut self, config: &Config) {
-        let share_bytes = (self.device_total_bytes as f64 * config.memory_fraction) as u64;
-        self.limit_bytes = share_bytes.min(config.memory_limit_bytes.unwrap_or(u64::MAX));
+    /// A fraction from [`Self::set_fraction`] outlasts settings that leave it as it was.
+    pub fn configure(&mut self, old: &Config, new: &Config) {
+        (self.max_waste, self.collection_threshold) = (new.max_waste, new.garbage_collection_threshold);
+        self.fixed_limit_bytes = new.memory_limit_bytes.unwrap_or(u64::MAX);
+        if new.memory_fraction != old.memory_fraction {
+            self.set_fraction(new.memory_fraction);
+        }
     }
 
-    #[inline]
-    pub fn add_live(&mut self, bytes: u64) {
-        self.live_bytes += bytes;
-        self.live_bytes_peak = self.live_bytes_peak.max(self.live_bytes);
+    pub fn set_fraction(&mut self, fraction: f64) {
+        self.share_bytes =
+            if fraction < 1.0 { (self.device_bytes as f64 * fraction).round() as u64 } else { u64::MAX };
     }
 
-    #[inline]
-    pub fn remove_live(&mut self, bytes: u64) {
-        self.live_bytes -= bytes;
+    pub fn device_bytes(&self) -> u64 {
+        self.device_bytes
     }
 
-    #[inline]
-    pub fn is_due_for_review(&self) -> bool {
-        self.live_bytes < self.review_below_bytes
+    /// Only a limit that the user has set is judged by the pool's own count. A private pool's source may have
+    /// unmapped memory that still counts as held, so the device's room is the driver's to say.
+    pub fn user_limit_bytes(&self) -> u64 {
+        self.share_bytes.min(self.fixed_limit_bytes)
     }
 
-    /// Asks for a review once live memory has fallen noticeably, or for none.
-    pub fn schedule_review(&mut self, is_wanted: bool) {
-        self.review_below_bytes =
-            if is_wanted { self.live_bytes - self.live_bytes / REVIEW_DIVISOR } else { 0 };
+    pub fn limit_bytes(&self) -> u64 {
+        self.user_limit_bytes().min(self.device_bytes)
     }
 
-    /// The largest page to create for a request.
-    ///
-    /// The driver charges by the page, so large pages are cheap. But a page that holds one live byte cannot
-    /// move, so each gap between live blocks strands about a page. Pages therefore grow with the waste
-    /// that is allowed, and shrink with the device, where running out is the likelier harm.
-    pub fn page_bytes_max(&self, request_bytes: u64) -> u64 {
-        let for_job_bytes = (self.peak_bytes_with(request_bytes) / PAGES_PER_PEAK).clamp(8 * MIB, 32 * MIB);
-        // The gap that a block leaves always holds a whole page of half its size.
-        let for_request_bytes = (request_bytes / 2).max(16 * MIB);
-        // Squared, since slivers smaller than any page take a fixed part of a small budget.
-        let leniency =
-            self.max_waste.map_or(f64::INFINITY, |share| (share / DEFAULT_MAX_WASTE).powi(2)).min(2.0);
-        let bytes = (for_job_bytes.min(for_request_bytes) as f64 * leniency) as u64;
-        bytes.min(self.limit_bytes / PAGES_PER_DEVICE)
+    /// The most that could be held.
+    pub fn capacity_bytes(&self) -> u64 {
+        self.user_limit_bytes().min(self.device_room_bytes)
     }
 
-    /// The level above which idle memory goes back to the driver.
-    pub fn collection_bytes(&self) -> Option<u64> {
-        self.collection_threshold.map(|share| (self.limit_bytes as f64 * share) as u64)
+    pub fn note_memory(&mut self, info: MemoryInfo, held_bytes: u64) {
+        self.device_room_bytes = held_bytes.saturating_add(info.free_bytes);
     }
 
-    /// The peak of live memory once a request has been served.
-    fn peak_bytes_with(&self, request_bytes: u64) -> u64 {
-        self.live_bytes_peak.max(self.live_bytes + request_bytes)
+    #[inline(always)]
+    pub fn add_active(&mut self, bytes: u64) {
+        self.active_bytes += bytes;
+        self.active_bytes_peak = self.active_bytes_peak.max(self.active_bytes);
     }
 
-    /// What the general pool may hold, with a request served, before idle memory must be put to use.
-    pub fn held_bytes_max(&self, request_bytes: u64, is_small: bool) -> u64 {
-        let slack_bytes = if is_small { SMALL_SLACK_BYTES } else { SLACK_BYTES };
-        let peak_bytes = self.peak_bytes_with(request_bytes) as f64;
-        let waste_bytes =
-            self.max_waste.map(|share| (peak_bytes * (1.0 + share) + slack_bytes as f64) as u64);
-        [waste_bytes, self.collection_bytes()].into_iter().flatten().fold(self.limit_bytes, u64::min)
+    #[inline(always)]
+    pub fn remove_active(&mut self, bytes: u64) {
+        self.active_bytes -= bytes;
     }
+
+    pub fn ceiling_bytes(&self) -> u64 {
+        self.ceiling_bytes
+    }
+
+    pub fn note_nominal(&mut self, nominal_bytes: u64) {
+        self.ceiling_bytes = self.ceiling_bytes.max(nominal_bytes + self.surplus_bytes);
+    }
+
+    /// What is held now is what could not be given back.
+    pub fn note_released(&mut self, held_bytes: u64, nominal_bytes: u64) {
+        self.surplus_bytes = held_bytes.saturating_sub(nominal_bytes);
+        self.note_nominal(nominal_bytes);
+    }
+
+    /// The program has emptied the cache, so what follows is held to its own peak.
+    pub fn start_stage(&mut self, held_bytes: u64, nominal_bytes: u64) {
+        (self.active_bytes_peak, self.ceiling_bytes) = (self.active_bytes, 0);
+        self.note_released(held_bytes, nominal_bytes);
+    }
+
+    /// The size of a new segment's slots for large blocks, before the driver's rounding.
+    pub fn slot_bytes(&self, pytorch_page_bytes: u64) -> u64 {
+        let share = self.max_waste.flatten().map_or(1.0, |waste| (waste / WASTE_OF_FULL_PAGES).min(1.0));
+        let bytes = (pytorch_page_bytes as f64 * share) as u64;
+        (bytes / SLOT_UNIT_BYTES).clamp(1, 1024) * SLOT_UNIT_BYTES
+    }
+
+    /// By how much `held_bytes` passes `garbage_collection_threshold`.
+    pub fn garbage_bytes(&self, held_bytes: u64) -> u64 {
+        let level_bytes = self.collection_threshold.map(|share| (self.limit_bytes() as f64 * share) as u64);
+        level_bytes.map_or(0, |level_bytes| held_bytes.saturating_sub(level_bytes))
+    }
+
+    fn create_bytes(&self, waste: f64, held_bytes: u64, block_bytes: u64) -> u64 {
+        let peak_bytes = self.active_bytes_peak.max(self.active_bytes + block_bytes);
+        ((peak_bytes as f64 * (1.0 + waste)) as u64 + SLACK_BYTES).saturating_sub(held_bytes)
+    }
+
+    /// For a block that lacks `missing_bytes` in slots of `slot_bytes`, while the device has room for them.
+    pub fn allowance(&self, held_bytes: u64, need: Need, spare_calls: f64) -> Allowance {
+        match self.max_waste {
+            Some(Some(waste)) => Allowance::insisting(self.create_bytes(waste, held_bytes, need.block_bytes)),
+            Some(None) => Allowance { create_bytes: u64::MAX, returns: true, ..Allowance::default() },
+            None => {
+                let create_bytes =
+                    self.create_bytes(tune("BUD", 0.012), held_bytes, need.block_bytes) + SLACK_BYTES;
+                let saving_bytes = need.missing_bytes.saturating_sub(create_bytes);
+                let risked_calls = tune("KAPPA", 4.0) * (saving_bytes / need.slot_bytes) as f64;
+                Allowance {
+                    create_bytes,
+                    returns: true,
+                    returns_early: spare_calls > tune("BC", 0.0),
+                    moves: spare_calls > tune("KAPPA2", 0.0) * (saving_bytes / need.slot_bytes) as f64,
+                    moves_early: saving_bytes > tune("WABS", 256.0) as u64 * MIB
+                        && spare_calls > risked_calls,
+                    insists: false,
+                }
+            }
+        }
+    }
+}
+
+/// What a block lacks.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    pub block_bytes: u64,
+    pub missing_bytes: u64,
+    pub slot_bytes: u64,
 }

@@ -2,110 +2,163 @@
 
 use std::ops::Range;
 
-use super::engine::Engine;
-use super::heap::{Block, Class, State};
+use super::books::Books;
+use super::heap::{Segment, State};
 use crate::allocators::error::OutOfMemory;
 use crate::allocators::interface::{
-    BlockSnapshot, BlockState, MemoryAction, SegmentSnapshot, SizedGauge, Snapshot, Stats,
+    BlockSnapshot, BlockState, MappedPage, MemoryAction, MemoryEvent, PoolId, SegmentSnapshot, Snapshot,
+    Stats,
 };
 use crate::device::Stream;
 
-/// Moves a gauge to a sampled value.
-fn set_current(gauge: &mut SizedGauge, is_small: bool, value: u64) {
-    let current = if is_small { gauge.small.current } else { gauge.large.current };
-    gauge.decrease(is_small, current.saturating_sub(value));
-    gauge.increase(is_small, value.saturating_sub(current));
+pub fn stats(books: &mut Books) -> Stats {
+    let splits = books.heap.splits();
+    let mut stats = Stats {
+        inactive_split_blocks: splits.blocks,
+        inactive_split_bytes: splits.bytes,
+        largest_free_block_bytes: largest_free_bytes(books),
+        limit_bytes: books.budget.limit_bytes(),
+        mappings: books.pages.mapping_count() as u64,
+        ..books.stats.clone()
+    };
+    books.tally.write_into(&mut stats);
+    stats
 }
 
-impl Engine {
-    pub fn stats(&mut self) -> Stats {
-        for is_small in [false, true] {
-            let arenas = self.heap.arenas.iter();
-            let arenas =
-                arenas.filter(|(_, arena)| !arena.has_pages && (arena.class == Class::Small) == is_small);
-            let blocks = arenas.flat_map(|(arena, _)| self.heap.free_blocks_of_arena(arena, 0));
-            let splits = blocks.map(|id| &self.heap.blocks[id]).filter(|block| !block.is_whole());
-            let (count, bytes) =
-                splits.fold((0, 0), |(count, bytes), block| (count + 1, bytes + block.bytes));
-            set_current(&mut self.stats.inactive_split_blocks, is_small, count);
-            set_current(&mut self.stats.inactive_split_bytes, is_small, bytes);
+/// Applies one of [`Stats`]' resets to the figures that are kept in that form.
+pub fn reset(books: &mut Books, reset: fn(&mut Stats)) {
+    let (stats, splits) = (&mut books.stats, books.heap.splits());
+    (stats.inactive_split_blocks, stats.inactive_split_bytes) = (splits.blocks, splits.bytes);
+    reset(stats);
+    (splits.blocks, splits.bytes) = (stats.inactive_split_blocks, stats.inactive_split_bytes);
+}
+
+/// A free block's pages may have moved away, so it counts for no more than is idle.
+fn largest_free_bytes(books: &Books) -> u64 {
+    books.heap.largest_free_bytes().min(books.held_bytes().saturating_sub(books.tally.live_bytes()))
+}
+
+/// Counts a failed request, and tells the observers of it.
+pub fn out_of_memory(
+    books: &mut Books,
+    request_bytes: u64,
+    handle: Stream,
+    device_free_bytes: u64,
+) -> OutOfMemory {
+    books.stats.out_of_memory_errors += 1;
+    books.announcer.note(MemoryEvent {
+        action: MemoryAction::OutOfMemory,
+        address: device_free_bytes,
+        bytes: request_bytes,
+        stream: handle.snapshot_id(),
+        pool: PoolId::GENERAL,
+    });
+    let segments = snapshot(books).segments.into_iter().filter(|segment| segment.pool == PoolId::GENERAL);
+    let free_blocks =
+        segments.flat_map(|segment| segment.blocks).filter(|block| block.state == BlockState::Free);
+    OutOfMemory {
+        device: books.device.ordinal(),
+        request_bytes,
+        live_bytes: books.tally.live_request_bytes(),
+        held_bytes: books.held_bytes(),
+        largest_free_block_bytes: free_blocks.map(|block| block.bytes).max().unwrap_or(0),
+        limit_bytes: books.budget.limit_bytes(),
+        device_free_bytes,
+        device_total_bytes: books.budget.device_bytes(),
+    }
+}
+
+/// A segment's gapless runs of memory, at the addresses where the program sees them.
+fn runs(books: &Books, segment: &Segment) -> Vec<Range<u64>> {
+    if segment.slots.is_none() {
+        return vec![segment.addresses.clone()];
+    }
+    let homes = books.pages.homes_in(segment.addresses.clone());
+    let mut runs: Vec<Range<u64>> = homes.map(|(home, page)| home..home + books.pages[page].bytes).collect();
+    runs.dedup_by(|high, low| (low.end == high.start).then(|| low.end = high.end).is_some());
+    for (id, address) in books.windows.blocks() {
+        let block = &books.heap.blocks()[id];
+        if let Some(index) = runs.iter().position(|run| run.contains(&block.address)) {
+            let run = runs.swap_remove(index);
+            runs.extend([run.start..block.address, block.end()..run.end, address..address + block.bytes]);
         }
-        let mut stats = Stats {
-            largest_free_block_bytes: self.heap.largest_free_bytes(),
-            limit_bytes: self.budget.limit_bytes,
-            stream_waits: self.streams.stream_waits,
-            mappings: self.pages.mappings.len() as u64,
-            ..self.stats.clone()
+    }
+    runs.retain(|run| !run.is_empty());
+    runs
+}
+
+pub fn snapshot(books: &Books) -> Snapshot {
+    let busy = books.heap.blocks().iter().filter(|(_, block)| !block.is_idle());
+    // A block that a miss is preparing may lack its pages.
+    let busy = busy.filter(|&(id, block)| block.state != State::Pending || books.pending.waits_for(id));
+    let mut busy: Vec<_> = busy.map(|(id, block)| (books.address_of(id), block)).collect();
+    busy.sort_unstable_by_key(|&(address, _)| address);
+
+    let mut segments = Vec::new();
+    for (_, segment) in books.heap.segments() {
+        let arena = books.heap.arena(segment.arena);
+        let stream = arena.handle.snapshot_id();
+        let free = |addresses: Range<u64>| {
+            let (address, bytes) = (addresses.start, addresses.end - addresses.start);
+            (bytes > 0).then_some(BlockSnapshot {
+                address,
+                bytes,
+                requested_bytes: 0,
+                stream,
+                state: BlockState::Free,
+            })
         };
-        self.tally.write_into(&mut stats);
-        stats
-    }
-
-    /// Counts and announces a failed request.
-    pub fn out_of_memory(&mut self, request_bytes: u64, handle: Stream) -> OutOfMemory {
-        let device_free_bytes = self.device.memory_info().map_or(0, |info| info.free_bytes);
-        self.stats.out_of_memory_errors += 1;
-        self.emit(MemoryAction::OutOfMemory, device_free_bytes, request_bytes, handle);
-        OutOfMemory {
-            device: self.device.ordinal(),
-            request_bytes,
-            live_bytes: self.tally.live_request_bytes(),
-            held_bytes: self.held_bytes(),
-            largest_free_block_bytes: self.heap.largest_free_bytes(),
-            limit_bytes: self.budget.limit_bytes,
-            device_free_bytes,
-            device_total_bytes: self.budget.device_total_bytes,
-        }
-    }
-
-    pub fn snapshot(&self) -> Snapshot {
-        let blocks = &self.heap.blocks;
-        let is_backed = |block: &Block| !matches!(block.state, State::Unused | State::Vacant);
-        let firsts = blocks.iter().filter(|(_, block)| is_backed(block) && !is_backed(&blocks[block.below]));
-        let segment_from = |(_, first): (_, &Block)| {
-            let run = std::iter::successors(Some(first), |block| {
-                Some(&blocks[block.above]).filter(|above| is_backed(above))
-            });
-            let blocks: Vec<BlockSnapshot> = run.map(|block| self.block_snapshot(block)).collect();
-            let arena = &self.heap.arenas[self.heap.lane(first.lane).arena];
-            SegmentSnapshot {
-                address: first.address,
-                bytes: blocks.iter().map(|block| block.bytes).sum(),
-                stream: blocks[0].stream,
-                pool: arena.pool,
-                is_small: arena.class == Class::Small,
-                is_expandable: arena.has_pages,
-                blocks,
+        for run in runs(books, segment) {
+            let (mut blocks, mut end) = (Vec::new(), run.start);
+            let inside = &busy[busy.partition_point(|&(address, _)| address < run.start)..];
+            for &(address, block) in inside.iter().take_while(|&&(address, _)| address < run.end) {
+                let state = if block.state == State::Pending {
+                    BlockState::PendingFree
+                } else {
+                    BlockState::Allocated
+                };
+                blocks.extend(free(end..address));
+                blocks.push(BlockSnapshot {
+                    address,
+                    bytes: block.bytes,
+                    requested_bytes: block.request_bytes,
+                    stream,
+                    state,
+                });
+                end = address + block.bytes;
             }
-        };
-        let mut segments: Vec<SegmentSnapshot> = firsts.map(segment_from).collect();
-        segments.sort_by_key(|segment| segment.address);
-        Snapshot { device: self.device.ordinal(), segments }
-    }
-
-    fn block_snapshot(&self, block: &Block) -> BlockSnapshot {
-        let (state, requested_bytes) = match block.state {
-            State::Free => (BlockState::Free, 0),
-            State::Pending => (BlockState::PendingFree, block.request_bytes()),
-            _ => (BlockState::Allocated, block.request_bytes()),
-        };
-        let stream = self.heap.lane(block.lane).handle.snapshot_id();
-        BlockSnapshot { address: block.address, bytes: block.bytes, requested_bytes, stream, state }
-    }
-
-    pub fn segment_of(&mut self, address: u64) -> Option<Range<u64>> {
-        let byte = address..address.checked_add(1)?;
-        if let Some(segment) = self.segments.containing(&byte) {
-            return Some(segment.address..segment.address + segment.bytes);
+            blocks.extend(free(end..run.end));
+            let mut mappings = books.pages.mappings_in(run.clone());
+            segments.push(SegmentSnapshot {
+                address: run.start,
+                bytes: run.end - run.start,
+                stream,
+                pool: arena.key.pool,
+                is_small: arena.is_small(),
+                is_expandable: arena.key.is_expandable,
+                is_pinned: segment.pins > 0
+                    || mappings.any(|(_, mapping)| books.pages[mapping.page].pins > 0),
+                blocks,
+            });
         }
-        // The run of pages in use is what the vacant blocks leave of the range.
-        let (&base, &range_bytes) = self.pages.ranges.range(..=address).next_back()?;
-        let mut run = base..base + range_bytes;
-        for (_, arena) in &self.heap.arenas {
-            let below = arena.vacant.range(base..=address).next_back();
-            run.start = run.start.max(below.map_or(0, |(_, &id)| self.heap.blocks[id].end()));
-            run.end = run.end.min(arena.vacant.range(address..).next().map_or(u64::MAX, |(&start, _)| start));
-        }
-        run.contains(&address).then_some(run)
     }
+    segments.sort_unstable_by_key(|segment| segment.address);
+    Snapshot { device: books.device.ordinal(), segments }
+}
+
+pub fn segment_of(books: &Books, address: u64) -> Option<Range<u64>> {
+    let of_window = || {
+        let mut blocks =
+            books.windows.blocks().map(|(id, start)| start..start + books.heap.blocks()[id].bytes);
+        blocks.find(|block| block.contains(&address))
+    };
+    let of_segment = |id| runs(books, books.heap.segment(id)).into_iter().find(|run| run.contains(&address));
+    books.heap.segment_at(address).map_or_else(of_window, of_segment)
+}
+
+pub fn pages_of(books: &Books, addresses: Range<u64>) -> Vec<MappedPage> {
+    let mappings = (!addresses.is_empty()).then(|| books.pages.mappings_in(addresses)).into_iter().flatten();
+    mappings
+        .map(|(address, it)| MappedPage { address, bytes: it.bytes, handle: books.pages[it.page].handle })
+        .collect()
 }

@@ -1,6 +1,6 @@
-//! A full check of the pool's bookkeeping, for tests and fuzzing.
+//! A full check of the books, for tests and fuzzing. No miss may be under way.
 
-use super::engine::Engine;
+use super::books::Books;
 use super::heap::{Block, BlockId, State};
 
 macro_rules! ensure {
@@ -11,94 +11,90 @@ macro_rules! ensure {
     };
 }
 
-impl Engine {
-    pub fn check_invariants(&mut self) -> Result<(), String> {
-        let (mut backed_bytes, mut vacant_bytes, mut free_blocks, mut active_blocks) = (0, 0, 0, 0);
-        for (id, block) in self.heap.blocks.iter() {
-            self.check_links(id, block)?;
-            self.check_backing(block)?;
-            match block.state {
-                State::Vacant => vacant_bytes += block.bytes,
-                _ => backed_bytes += block.bytes,
-            }
-            free_blocks += usize::from(block.state == State::Free);
-            active_blocks += u64::from(!matches!(block.state, State::Free | State::Vacant));
-        }
-        let mut binned_blocks = 0;
-        for (lane, _) in &self.heap.lanes {
-            for id in self.heap.free_blocks(lane as u32, 0) {
-                let block = &self.heap.blocks[id];
-                ensure!(
-                    block.state == State::Free && block.lane == lane as u32,
-                    "{block:?} is in lane {lane}'s bins"
-                );
-                binned_blocks += 1;
-            }
-        }
-        ensure!(binned_blocks == free_blocks, "{binned_blocks} of {free_blocks} free blocks are in bins");
-
-        let pages = self.pages.pages.iter().map(|(_, page)| page);
-        let paged_bytes: u64 = pages.filter(|page| page.address.is_some()).map(|page| page.bytes).sum();
-        let segment_bytes: u64 = self.segments.by_address.values().map(|segment| segment.bytes).sum();
-        ensure!(backed_bytes == paged_bytes + segment_bytes, "blocks cover {backed_bytes} bytes of memory");
-        ensure!(backed_bytes <= self.held_bytes(), "{backed_bytes} bytes are in blocks, but fewer are held");
-        ensure!(
-            paged_bytes + vacant_bytes == self.stats.address_space_bytes,
-            "blocks do not tile the ranges"
-        );
-        let lane_blocks: u64 = self.heap.lanes.iter().map(|(_, lane)| lane.active_blocks).sum();
-        let counted_blocks = self.stats().active_blocks.all.current;
-        ensure!(
-            [lane_blocks, counted_blocks] == [active_blocks; 2],
-            "{active_blocks} active blocks are miscounted"
-        );
-        Ok(())
+pub fn check(books: &mut Books) -> Result<(), String> {
+    let stats = super::inspect::stats(books);
+    let heap = &books.heap;
+    let (mut nominal_bytes, mut free_blocks, mut active_blocks, mut split_bytes) = (0, 0, 0, 0);
+    for (id, block) in heap.blocks().iter() {
+        check_block(books, id, block)?;
+        nominal_bytes += if block.state == State::Vacant { 0 } else { block.bytes };
+        free_blocks += usize::from(block.state == State::Free);
+        active_blocks += u64::from(!block.is_idle());
+        let is_split =
+            block.state == State::Free && !block.is_whole() && heap.segment(block.segment).slots.is_none();
+        split_bytes += if is_split { block.bytes } else { 0 };
     }
+    let binned_blocks: usize = heap.arenas().map(|(id, _)| heap.free_blocks(id, 0).count()).sum();
+    ensure!(binned_blocks == free_blocks, "{binned_blocks} of {free_blocks} free blocks are in bins");
+    ensure!(nominal_bytes == heap.nominal_bytes(), "{nominal_bytes} bytes of blocks are miscounted");
+    ensure!(
+        split_bytes == stats.inactive_split_bytes.all.current,
+        "{split_bytes} split bytes are miscounted"
+    );
+    let counts = [heap.arenas().map(|(_, arena)| arena.active_blocks).sum(), stats.active_blocks.all.current];
+    ensure!(counts == [active_blocks; 2], "{active_blocks} active blocks are miscounted");
 
-    fn check_links(&self, id: BlockId, block: &Block) -> Result<(), String> {
-        let (below, above) = (&self.heap.blocks[block.below], &self.heap.blocks[block.above]);
-        ensure!(block.bytes > 0, "{block:?} is empty");
-        ensure!(!block.below.is_some() || below.above == id, "{block:?} is not above {below:?}");
+    let mut held_bytes: u64 = books.pages.iter().map(|(_, page)| page.bytes).sum();
+    held_bytes +=
+        books.leaving.iter().map(|segment| segment.addresses.end - segment.addresses.start).sum::<u64>();
+    let mut reserved_bytes: u64 = books.windows.iter().map(|window| window.end - window.start).sum();
+    for (id, segment) in heap.segments() {
+        let Some(slots) = &segment.slots else {
+            held_bytes += segment.bytes();
+            continue;
+        };
+        reserved_bytes += segment.bytes();
+        for slot in 0..slots.len() {
+            let backing = books.backing_of(slots.address_of(slot)..slots.address_of(slot + 1));
+            ensure!(slots.backing(slot) == backing, "slot {slot} of {:x?} is {backing:?}", segment.addresses);
+        }
+        let is_listed = || heap.segments_with_idle_pages().any(|listed| listed == id);
         ensure!(
-            !block.above.is_some() || (above.below, above.address) == (id, block.end()),
-            "{block:?} is not below {above:?}"
+            slots.idle_with_memory().next().is_none() || is_listed(),
+            "{:x?} has unnoticed idle pages",
+            segment.addresses
         );
-        match block.state {
-            State::Live | State::Shared => {
-                ensure!(self.heap.find_live(block.address) == Some(id), "{block:?} is not in the live table");
-                ensure!(
-                    self.recorded_streams.contains_key(&id) == (block.state == State::Shared),
-                    "{block:?} has the wrong streams"
-                );
-            }
-            State::Free if above.state == State::Free => {
-                ensure!(above.lane != block.lane, "{block:?} has not merged with {above:?}");
-                ensure!(
-                    self.heap.arenas[self.heap.lane(block.lane).arena].may_have_seams,
-                    "{block:?} has an unnoticed seam"
-                );
-            }
-            State::Vacant => {
-                ensure!(above.state != State::Vacant, "{block:?} has not merged with {above:?}");
-                let is_listed =
-                    self.heap.arenas.iter().any(|(_, arena)| arena.vacant.get(&block.address) == Some(&id));
-                ensure!(is_listed, "{block:?} is in no arena");
-            }
-            _ => {}
-        }
-        Ok(())
     }
+    ensure!(held_bytes == books.held_bytes(), "{held_bytes} bytes of memory are miscounted");
+    ensure!(
+        reserved_bytes == stats.address_space_bytes,
+        "{reserved_bytes} bytes of addresses are miscounted"
+    );
+    Ok(())
+}
 
-    /// With the byte totals, this shows that pages in use lie under exactly the blocks that are not vacant.
-    fn check_backing(&self, block: &Block) -> Result<(), String> {
-        for (address, mapping) in self.pages.overlapping(block.range()) {
-            let is_in_use = self.pages.is_in_use(address, &mapping);
-            ensure!(
-                is_in_use == (block.state != State::Vacant),
-                "{block:?} lies on the mapping at {address:#x}"
-            );
-            ensure!(mapping.is_accessible || !is_in_use, "{block:?} is not accessible");
-        }
-        Ok(())
+fn check_block(books: &Books, id: BlockId, block: &Block) -> Result<(), String> {
+    let (below, above) = (&books.heap.blocks()[block.below], &books.heap.blocks()[block.above]);
+    let segment = books.heap.segment(block.segment);
+    ensure!(block.bytes > 0 && segment.arena == block.arena, "{block:?} is empty or astray");
+    ensure!(
+        block.below.is_some() == (block.address > segment.addresses.start),
+        "{block:?} lacks a neighbour"
+    );
+    ensure!(block.above.is_some() == (block.end() < segment.addresses.end), "{block:?} lacks a neighbour");
+    ensure!(!block.below.is_some() || below.above == id, "{block:?} is not above {below:?}");
+    ensure!(
+        !block.above.is_some() || (above.below, above.address) == (id, block.end()),
+        "{block:?} is not below {above:?}"
+    );
+    ensure!(!block.is_idle() || above.state != block.state, "{block:?} has not merged with {above:?}");
+    if matches!(block.state, State::Live | State::Special) {
+        ensure!(books.find_live(books.address_of(id)) == Some(id), "{block:?} cannot be found");
     }
+    let Some(slots) = &segment.slots else { return Ok(()) };
+    if block.is_idle() {
+        let inside = slots.inside(block.range());
+        let kept = inside.start..inside.end.min(slots.len());
+        ensure!(kept.is_empty() || slots.are_idle(kept), "{block:?} has busy slots");
+    } else {
+        ensure!(
+            slots.under(block.range()).all(|slot| !slots.are_idle(slot..slot + 1)),
+            "{block:?} has idle slots"
+        );
+        ensure!(
+            books.windows.address_of(id).is_some() || books.is_backed(block.range()),
+            "{block:?} lacks memory"
+        );
+    }
+    Ok(())
 }

@@ -103,6 +103,11 @@ impl Tally {
         self.free(is_small, bytes, request_bytes);
     }
 
+    /// The sizes of the blocks that callers hold.
+    pub fn live_bytes(&self) -> u64 {
+        self.active.minus(&self.pending).all(BYTES)
+    }
+
     /// The requested bytes of the blocks that callers hold.
     pub fn live_request_bytes(&self) -> u64 {
         self.active.minus(&self.pending).all(REQUESTED)

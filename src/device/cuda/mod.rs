@@ -196,6 +196,13 @@ impl Device for CudaDevice {
         Ok(Arc::new(Self::open(ordinal)?))
     }
 
+    fn run_relaxed(&self, calls: &mut dyn FnMut()) -> DeviceResult<()> {
+        self.in_relaxed_context(|| {
+            calls();
+            Ok(())
+        })
+    }
+
     fn memory_info(&self) -> DeviceResult<MemoryInfo> {
         let (mut free, mut total) = (0, 0);
         self.in_relaxed_context(|| driver!(cuMemGetInfo_v2(&mut free, &mut total)))?;

@@ -67,7 +67,7 @@ impl<T: DeviceRepr> PoolBuffer<T> {
         let mut slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, len) });
         // New events order nothing. Recording a write makes any other stream wait for the block's last user.
         drop(slice.device_ptr_mut(stream));
-        Ok(Self { slice, block: Some(Block { address, home: StreamKey::here(home) }) })
+        Ok(Self { slice, block: Some(Block { address, home: StreamKey::here(home, 0) }) })
     }
 
     /// A pooled copy, on the same stream.
@@ -175,7 +175,7 @@ impl<T> PoolBuffer<T> {
     /// threads. Every access therefore passes here.
     fn note_thread(&self) {
         if let Some(block) = &self.block
-            && block.home != StreamKey::here(block.home.handle)
+            && block.home != StreamKey::here(block.home.handle, 0)
         {
             self.slice.context().record_err(self.record(Stream::PER_THREAD).map_err(Into::into));
         }

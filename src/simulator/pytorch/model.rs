@@ -101,6 +101,7 @@ impl Allocator for PytorchModel {
             let owner = cache.blocks.owner(run[0]);
             let stream = owner.stream.snapshot_id();
             SegmentSnapshot {
+                is_pinned: false,
                 address: run[0].address,
                 bytes: run.iter().map(|block| block.bytes).sum(),
                 stream,

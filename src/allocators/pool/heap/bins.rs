@@ -1,7 +1,7 @@
-//! Size-class bins over free blocks. They index blocks; they never round a request.
+//! An arena's free blocks, in order of size and then of address.
 //!
-//! Sizes below 64 KiB have a bin each. Above that, each doubling has 64 bins, so the blocks of one bin
-//! differ by under 1.6%. Two levels of bitmap find the next occupied bin in constant time.
+//! Sizes below 64 KiB have a bin each. Above that, each doubling has 64 bins. Two levels of bitmap find the next
+//! occupied bin in constant time. Most bins hold one block; a crowded one is a tree (a treap), so it stays quick.
 
 use super::block::{BlockId, Blocks};
 use crate::allocators::interface::ALIGNMENT_BYTES;
@@ -9,8 +9,9 @@ use crate::allocators::interface::ALIGNMENT_BYTES;
 const ROW_BINS: usize = 64;
 const ROWS: usize = 32;
 const BINS: usize = ROWS * ROW_BINS;
-/// How many blocks of a bin the fast path compares. A miss looks at the rest.
-const SCAN_BLOCKS_MAX: usize = 8;
+
+/// Size and address.
+type Key = (u64, u64);
 
 /// Monotonic in `bytes`. Everything from 64 TiB up shares the last bin.
 #[inline(always)]
@@ -21,20 +22,8 @@ fn bin_of(bytes: u64) -> usize {
 }
 
 #[inline(always)]
-fn best_in_bin(blocks: &Blocks, head: BlockId, bytes: u64, by_address: bool) -> Option<BlockId> {
-    let (mut best, mut best_key) = (None, (u64::MAX, 0));
-    let (mut id, mut blocks_left) = (head, SCAN_BLOCKS_MAX);
-    while id.is_some() && blocks_left > 0 {
-        let block = &blocks[id];
-        if block.bytes == bytes && !by_address {
-            return Some(id);
-        }
-        if block.bytes >= bytes && (block.bytes, block.address) < best_key {
-            (best, best_key) = (Some(id), (block.bytes, block.address));
-        }
-        (id, blocks_left) = (block.next, blocks_left - 1);
-    }
-    best
+fn key_of(blocks: &Blocks, id: BlockId) -> Key {
+    (blocks[id].bytes, blocks[id].address)
 }
 
 pub struct Bins {
@@ -42,12 +31,12 @@ pub struct Bins {
     occupied_rows: u64,
     /// Bit `c` of `rows[r]` is set if and only if bin `r * ROW_BINS + c` has a block.
     rows: [u64; ROWS],
-    heads: [BlockId; BINS],
+    roots: [BlockId; BINS],
 }
 
 impl Default for Bins {
     fn default() -> Self {
-        Self { occupied_rows: 0, rows: [0; ROWS], heads: [BlockId::NONE; BINS] }
+        Self { occupied_rows: 0, rows: [0; ROWS], roots: [BlockId::NONE; BINS] }
     }
 }
 
@@ -56,35 +45,50 @@ impl Bins {
     pub fn insert(&mut self, blocks: &mut Blocks, id: BlockId) {
         let block = &mut blocks[id];
         let bin = bin_of(block.bytes);
-        let head = std::mem::replace(&mut self.heads[bin], id);
-        (block.previous, block.next, block.bin) = (BlockId::NONE, head, bin as u16);
-        blocks[head].previous = id;
+        (block.left, block.right, block.bin) = (BlockId::NONE, BlockId::NONE, bin as u16);
+        let root = self.roots[bin];
+        self.roots[bin] = if root.is_some() { tree_with(blocks, root, id) } else { id };
         self.rows[bin / ROW_BINS] |= 1 << (bin % ROW_BINS);
         self.occupied_rows |= 1 << (bin / ROW_BINS);
     }
 
-    /// Moves a block whose size has changed, if that changes its bin.
     #[inline(always)]
-    pub fn refile(&mut self, blocks: &mut Blocks, id: BlockId) {
-        if bin_of(blocks[id].bytes) != usize::from(blocks[id].bin) {
+    pub fn remove(&mut self, blocks: &mut Blocks, id: BlockId) {
+        let bin = usize::from(blocks[id].bin) % BINS;
+        if !self.is_alone(blocks, id) {
+            self.roots[bin] = tree_without(blocks, self.roots[bin], id);
+            return;
+        }
+        self.roots[bin] = BlockId::NONE;
+        let row = &mut self.rows[bin / ROW_BINS];
+        *row &= !(1 << (bin % ROW_BINS));
+        self.occupied_rows &= !(u64::from(*row == 0) << (bin / ROW_BINS));
+    }
+
+    /// Keeps a block in order while `change` gives it the size `bytes`.
+    #[inline(always)]
+    pub fn resize<T>(
+        &mut self,
+        blocks: &mut Blocks,
+        id: BlockId,
+        bytes: u64,
+        change: impl FnOnce(&mut Blocks) -> T,
+    ) -> T {
+        let stays = bin_of(bytes) == usize::from(blocks[id].bin) && self.is_alone(blocks, id);
+        if !stays {
             self.remove(blocks, id);
+        }
+        let outcome = change(blocks);
+        if !stays {
             self.insert(blocks, id);
         }
+        outcome
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, blocks: &mut Blocks, id: BlockId) {
+    fn is_alone(&self, blocks: &Blocks, id: BlockId) -> bool {
         let block = &blocks[id];
-        let (previous, next, bin) = (block.previous, block.next, usize::from(block.bin) % BINS);
-        blocks[next].previous = previous;
-        if previous.is_some() {
-            blocks[previous].next = next;
-            return;
-        }
-        self.heads[bin] = next;
-        let row = &mut self.rows[bin / ROW_BINS];
-        *row &= !(u64::from(!next.is_some()) << (bin % ROW_BINS));
-        self.occupied_rows &= !(u64::from(*row == 0) << (bin / ROW_BINS));
+        !block.left.is_some() & !block.right.is_some() & (self.roots[usize::from(block.bin) % BINS] == id)
     }
 
     /// The first occupied bin after `bin`.
@@ -100,54 +104,113 @@ impl Bins {
         (rows != 0).then(|| row * ROW_BINS + self.rows[row].trailing_zeros() as usize)
     }
 
-    /// A block of at least `bytes`, and within a bin's width of the smallest, in constant time.
-    ///
-    /// With `by_address`, the lowest of equal blocks wins rather than the last freed. The choice then does
-    /// not depend on history, so a step that starts from the same layout repeats exactly.
     #[inline(always)]
-    pub fn best_fit(&self, blocks: &Blocks, bytes: u64, by_address: bool) -> Option<BlockId> {
-        let bin = bin_of(bytes);
-        if let Some(id) = best_in_bin(blocks, self.heads[bin], bytes, by_address) {
-            return Some(id);
+    fn first_from(&self, blocks: &Blocks, key: Key) -> Option<BlockId> {
+        let bin = bin_of(key.0);
+        let (mut id, mut found) = (self.roots[bin], BlockId::NONE);
+        while id.is_some() {
+            if key_of(blocks, id) >= key {
+                (found, id) = (id, blocks[id].left);
+            } else {
+                id = blocks[id].right;
+            }
         }
-        let head = self.heads[self.occupied_after(bin)? % BINS];
-        if by_address && blocks[head].next.is_some() {
-            best_in_bin(blocks, head, bytes, true)
-        } else {
-            Some(head)
+        if !found.is_some() {
+            found = self.roots[self.occupied_after(bin)? % BINS];
+            while blocks[found].left.is_some() {
+                found = blocks[found].left;
+            }
         }
+        Some(found)
     }
 
-    /// Every block of at least `bytes`, by rising bin.
+    /// The smallest block of at least `bytes`, and the lowest of those.
+    #[inline(always)]
+    pub fn smallest(&self, blocks: &Blocks, bytes: u64) -> Option<BlockId> {
+        self.first_from(blocks, (bytes, 0))
+    }
+
+    #[inline(always)]
+    pub fn after(&self, blocks: &Blocks, id: BlockId) -> Option<BlockId> {
+        self.first_from(blocks, (blocks[id].bytes, blocks[id].address + 1))
+    }
+
     pub fn at_least<'a>(&'a self, blocks: &'a Blocks, bytes: u64) -> impl Iterator<Item = BlockId> + 'a {
-        std::iter::successors(Some(bin_of(bytes)), |&bin| self.occupied_after(bin))
-            .flat_map(|bin| blocks.list(self.heads[bin]))
-            .filter(move |&id| blocks[id].bytes >= bytes)
+        std::iter::successors(self.smallest(blocks, bytes), |&id| self.after(blocks, id))
     }
 
     pub fn largest_bytes(&self, blocks: &Blocks) -> u64 {
         let Some(row) = self.occupied_rows.checked_ilog2() else { return 0 };
-        let bin = row as usize * ROW_BINS + self.rows[row as usize].ilog2() as usize;
-        // In a bin of one size, the head speaks for all.
-        let compared = if bin < 2 * ROW_BINS { 1 } else { usize::MAX };
-        blocks.list(self.heads[bin]).take(compared).map(|id| blocks[id].bytes).max().unwrap_or(0)
+        let mut id = self.roots[row as usize * ROW_BINS + self.rows[row as usize].ilog2() as usize];
+        while blocks[id].right.is_some() {
+            id = blocks[id].right;
+        }
+        blocks[id].bytes
+    }
+}
+
+// Each tree is ordered by key, and a parent's scrambled id is above its children's, which keeps it shallow.
+
+fn tree_with(blocks: &mut Blocks, root: BlockId, id: BlockId) -> BlockId {
+    let key = key_of(blocks, id);
+    if !root.is_some() || id.scrambled() > root.scrambled() {
+        (blocks[id].left, blocks[id].right) = split(blocks, root, key);
+        return id;
+    }
+    if key < key_of(blocks, root) {
+        blocks[root].left = tree_with(blocks, blocks[root].left, id);
+    } else {
+        blocks[root].right = tree_with(blocks, blocks[root].right, id);
+    }
+    root
+}
+
+fn tree_without(blocks: &mut Blocks, root: BlockId, id: BlockId) -> BlockId {
+    if root == id {
+        return join(blocks, blocks[id].left, blocks[id].right);
+    }
+    if key_of(blocks, id) < key_of(blocks, root) {
+        blocks[root].left = tree_without(blocks, blocks[root].left, id);
+    } else {
+        blocks[root].right = tree_without(blocks, blocks[root].right, id);
+    }
+    root
+}
+
+/// The trees below and above `key`.
+fn split(blocks: &mut Blocks, root: BlockId, key: Key) -> (BlockId, BlockId) {
+    if !root.is_some() {
+        (root, root)
+    } else if key_of(blocks, root) < key {
+        let (low, high) = split(blocks, blocks[root].right, key);
+        blocks[root].right = low;
+        (root, high)
+    } else {
+        let (low, high) = split(blocks, blocks[root].left, key);
+        blocks[root].left = high;
+        (low, root)
+    }
+}
+
+fn join(blocks: &mut Blocks, low: BlockId, high: BlockId) -> BlockId {
+    if !low.is_some() || !high.is_some() {
+        low.max(high)
+    } else if low.scrambled() > high.scrambled() {
+        blocks[low].right = join(blocks, blocks[low].right, high);
+        low
+    } else {
+        blocks[high].left = join(blocks, low, blocks[high].left);
+        high
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::super::block::Block;
     use super::*;
     use crate::support::units::{GIB, KIB, MIB};
-
-    fn holding(sizes: &[u64]) -> (Bins, Blocks) {
-        let (mut bins, mut blocks) = (Bins::default(), Blocks::default());
-        for &bytes in sizes {
-            let id = blocks.add(Block { bytes, ..Block::default() });
-            bins.insert(&mut blocks, id);
-        }
-        (bins, blocks)
-    }
 
     #[test]
     fn bins_rise_one_at_a_time_and_are_exact_below_64_kib() {
@@ -159,21 +222,24 @@ mod tests {
     }
 
     #[test]
-    fn the_exact_size_wins_within_its_bin() {
-        let (bins, blocks) = holding(&[GIB + 1024, GIB + 2048, GIB + 512, 2 * GIB]);
-        let found = |bytes| bins.best_fit(&blocks, bytes, true).map(|id| blocks[id].bytes);
-        assert_eq!(found(GIB + 1024), Some(GIB + 1024));
-        assert_eq!(found(GIB + 1536), Some(GIB + 2048));
-        assert_eq!(found(GIB + 2560), Some(2 * GIB));
-        assert_eq!(found(2 * GIB + 512), None);
-        assert_eq!(bins.largest_bytes(&blocks), 2 * GIB);
-    }
-
-    #[test]
-    fn the_full_search_finds_a_block_behind_a_crowd() {
-        let mut sizes = vec![GIB; 100];
-        sizes[0] = GIB + 512;
-        let (bins, blocks) = holding(&sizes);
-        assert_eq!(bins.at_least(&blocks, GIB + 512).count(), 1);
+    fn crowded_bins_agree_with_a_sorted_map() {
+        let (mut bins, mut blocks, mut sorted) = (Bins::default(), Blocks::default(), BTreeMap::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..4000 {
+            let bytes = [KIB, MIB, GIB][random.usize(..3)] + 512 * random.u64(..6);
+            let found = bins.smallest(&blocks, bytes);
+            assert_eq!(found, sorted.range((bytes, 0)..).next().map(|(_, &id)| id));
+            if let Some(id) = found.filter(|_| random.u8(..5) < 2) {
+                bins.remove(&mut blocks, id);
+                sorted.remove(&key_of(&blocks, id));
+                blocks.remove(id);
+            } else {
+                let id = blocks.add(Block { bytes, address: random.u64(..1 << 50), ..Block::default() });
+                bins.insert(&mut blocks, id);
+                sorted.insert(key_of(&blocks, id), id);
+            }
+        }
+        assert!(bins.at_least(&blocks, 0).eq(sorted.values().copied()));
+        assert_eq!(bins.largest_bytes(&blocks), sorted.last_key_value().unwrap().0.0);
     }
 }

@@ -1,8 +1,6 @@
-//! Blocks: the nodes that tile every segment and address range.
+//! Blocks: the nodes that tile every segment.
 
 use std::ops::{Index, IndexMut, Range};
-
-use super::LaneId;
 
 /// An index into [`Blocks`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -16,22 +14,32 @@ impl BlockId {
     pub fn is_some(self) -> bool {
         self != Self::NONE
     }
+
+    /// A number that looks random, but is the same in every run.
+    #[inline(always)]
+    pub fn scrambled(self) -> u32 {
+        let mixed = self.0.wrapping_mul(0x9e37_79b9);
+        (mixed ^ (mixed >> 15)).wrapping_mul(0x85eb_ca6b)
+    }
 }
+
+pub type ArenaId = u32;
+pub type SegmentId = u32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum State {
     /// A spare node, or [`BlockId::NONE`].
     #[default]
     Unused,
-    /// Handed out; chained in the live table.
+    /// Handed out.
     Live,
-    /// Live, and recorded on other streams.
-    Shared,
-    /// Freed, but other streams may still use it; in no list.
+    /// Live, and its free has more to do: other streams were recorded for it, or it is used through a window.
+    Special,
+    /// Not the program's, and not yet reusable: a miss is preparing it, or other streams may still use it.
     Pending,
-    /// Idle; in its lane's bins. Two adjacent free blocks are of different lanes.
+    /// In its arena's bins. Never next to another free block.
     Free,
-    /// Reserved addresses with no page of their own. Never adjacent to another vacant block.
+    /// Whole slots of an expandable segment that are out of use. Never next to another vacant block.
     Vacant,
 }
 
@@ -39,22 +47,24 @@ pub enum State {
 pub struct Block {
     pub address: u64,
     pub bytes: u64,
-    /// While free: the tick of its lane's stream by which all work on it was queued. Before: the size asked for.
-    pub tick_or_request: u64,
-    /// Address neighbours within one segment or range.
+    /// The size asked for, unless it is free or vacant.
+    pub request_bytes: u64,
+    /// Neighbours within the segment.
     pub below: BlockId,
     pub above: BlockId,
-    /// Links of the one list that its state puts it in. A live block keeps its birth in `previous`.
-    pub previous: BlockId,
-    pub next: BlockId,
-    /// Meaningless while vacant.
-    pub lane: LaneId,
+    /// A free block's children in its bin's tree. A live block is chained to the next through `right`.
+    pub left: BlockId,
+    pub right: BlockId,
+    pub arena: ArenaId,
+    pub segment: SegmentId,
     /// While free, the bin that it is in.
     pub bin: u16,
     pub state: State,
+    /// Whether it is vacant, and its segment's gaps hold a length for it that a free next to it would outdate.
+    pub is_measured: bool,
 }
 
-const _: () = assert!(size_of::<Block>() <= 48);
+const _: () = assert!(size_of::<Block>() <= 56);
 
 impl Block {
     #[inline(always)]
@@ -62,37 +72,19 @@ impl Block {
         self.address + self.bytes
     }
 
+    #[inline(always)]
     pub fn range(&self) -> Range<u64> {
         self.address..self.end()
     }
 
+    /// Whether it covers its whole segment.
     #[inline(always)]
-    pub fn tick(&self) -> u64 {
-        debug_assert_eq!(self.state, State::Free);
-        self.tick_or_request
-    }
-
-    #[inline(always)]
-    pub fn request_bytes(&self) -> u64 {
-        debug_assert!(matches!(self.state, State::Live | State::Shared | State::Pending));
-        self.tick_or_request
-    }
-
-    /// Numbers a block that is becoming live.
-    #[inline(always)]
-    pub fn set_birth(&mut self, number: u32) {
-        self.previous = BlockId(number);
-    }
-
-    /// Compares two live blocks. The numbers wrap, so this is only a hint.
-    #[inline(always)]
-    pub fn is_older_than(&self, other: &Self) -> bool {
-        self.previous.0.wrapping_sub(other.previous.0).cast_signed() < 0
-    }
-
-    /// Whether it covers its whole segment or range.
     pub fn is_whole(&self) -> bool {
         !self.below.is_some() && !self.above.is_some()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        matches!(self.state, State::Free | State::Vacant)
     }
 }
 
@@ -115,7 +107,7 @@ impl Blocks {
             self.add_spare();
         }
         let id = self.spare;
-        self.spare = std::mem::replace(&mut self[id], block).next;
+        self.spare = std::mem::replace(&mut self[id], block).right;
         id
     }
 
@@ -133,7 +125,7 @@ impl Blocks {
     pub fn remove(&mut self, id: BlockId) {
         let spare = std::mem::replace(&mut self.spare, id);
         let node = &mut self[id];
-        (node.state, node.next) = (State::Unused, spare);
+        (node.state, node.right) = (State::Unused, spare);
     }
 
     /// Cuts off the first `bytes` as a new block in the same state and in no list. `id` keeps the rest.
@@ -145,17 +137,6 @@ impl Blocks {
         let rest = &mut self[id];
         (rest.address, rest.bytes, rest.below) = (whole.address + bytes, whole.bytes - bytes, low);
         low
-    }
-
-    /// Cuts off the last `bytes` likewise.
-    #[inline(always)]
-    pub fn split_off_high(&mut self, id: BlockId, bytes: u64) -> BlockId {
-        let whole = self[id];
-        let high = self.add(Block { address: whole.end() - bytes, bytes, below: id, ..whole });
-        self[whole.above].below = high;
-        let rest = &mut self[id];
-        (rest.bytes, rest.above) = (whole.bytes - bytes, high);
-        high
     }
 
     /// Extends `id` over its lower neighbour, which must be in no list.
@@ -185,11 +166,9 @@ impl Blocks {
         (0..).map(BlockId).zip(&self.nodes).filter(|(_, block)| block.state != State::Unused)
     }
 
-    /// Follows the `next` links from `head`.
-    #[inline(always)]
-    pub fn list(&self, head: BlockId) -> impl Iterator<Item = BlockId> {
-        let present = |id: BlockId| id.is_some().then_some(id);
-        std::iter::successors(present(head), move |&id| present(self[id].next))
+    /// `first` and the idle blocks that follow it without a break.
+    pub fn idle_from(&self, first: BlockId) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(Some(first), |&id| Some(self[id].above).filter(|&above| self[above].is_idle()))
     }
 }
 

@@ -15,14 +15,14 @@ impl Default for LiveTable {
 }
 
 impl LiveTable {
-    #[inline]
+    #[inline(always)]
     fn bucket(&self, address: u64) -> usize {
         // Fibonacci hashing spreads the evenly spaced addresses that equal sizes produce.
         let hash = (address >> 9).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (((hash >> 32) * self.buckets.len() as u64) >> 32) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, blocks: &mut Blocks, id: BlockId) {
         if self.len == self.buckets.len() {
             self.grow(blocks);
@@ -31,11 +31,11 @@ impl LiveTable {
         self.link(blocks, id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, blocks: &mut Blocks, id: BlockId) {
         let block = &mut blocks[id];
         let bucket = self.bucket(block.address);
-        block.next = std::mem::replace(&mut self.buckets[bucket], id);
+        block.right = std::mem::replace(&mut self.buckets[bucket], id);
     }
 
     #[cold]
@@ -43,7 +43,7 @@ impl LiveTable {
         let doubled = vec![BlockId::NONE; 2 * self.buckets.len()];
         for mut id in std::mem::replace(&mut self.buckets, doubled) {
             while id.is_some() {
-                let next = blocks[id].next;
+                let next = blocks[id].right;
                 self.link(blocks, id);
                 id = next;
             }
@@ -51,18 +51,20 @@ impl LiveTable {
     }
 
     pub fn find(&self, blocks: &Blocks, address: u64) -> Option<BlockId> {
-        blocks.list(self.buckets[self.bucket(address)]).find(|&id| blocks[id].address == address)
+        let chain =
+            std::iter::successors(Some(self.buckets[self.bucket(address)]), |&id| Some(blocks[id].right));
+        chain.take_while(|id| id.is_some()).find(|&id| blocks[id].address == address)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, blocks: &mut Blocks, address: u64) -> Option<BlockId> {
         let bucket = self.bucket(address);
         let (mut previous, mut id) = (BlockId::NONE, self.buckets[bucket]);
         while id.is_some() {
-            let next = blocks[id].next;
+            let next = blocks[id].right;
             if blocks[id].address == address {
                 if previous.is_some() {
-                    blocks[previous].next = next;
+                    blocks[previous].right = next;
                 } else {
                     self.buckets[bucket] = next;
                 }

@@ -1,0 +1,278 @@
+//! The pool's calls: which locks each takes, and for how long.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::books::Books;
+use super::locks::Shared;
+use super::plan::Release;
+use super::turn::Turn;
+use super::{inspect, invariants, pins};
+use crate::allocators::config::Config;
+use crate::allocators::error::{Error, Result};
+use crate::allocators::interface::{
+    Allocation, Allocator, Issuer, MappedPage, Observer, Observers, PoolId, PoolMemory, PoolRules, PoolScope,
+    REQUEST_BYTES_MAX, Snapshot, Stats,
+};
+use crate::device::{CudaDevice, Device, SimDevice, Stream};
+use crate::support::sync::MutexGuard;
+
+/// The caching allocator of one device. See [`Allocator`] for its methods.
+///
+/// A warm allocation or free on a block's own stream takes one lock, and makes no driver call and no heap
+/// allocation. Dropping the pool gives back all its memory, live blocks included.
+pub struct Pool {
+    shared: Shared,
+    issuer: Issuer,
+}
+
+impl Pool {
+    /// A pool on the primary context of a GPU. Most programs want the process-wide one: see [`crate::global`].
+    pub fn cuda(ordinal: usize, config: Config) -> Result<Self> {
+        Self::new(Arc::new(CudaDevice::open(ordinal)?), config)
+    }
+
+    /// A pool on a simulated device.
+    pub fn simulated(device: &SimDevice, config: Config) -> Result<Self> {
+        Self::new(Arc::new(device.clone()), config)
+    }
+
+    #[doc(hidden)]
+    pub fn new(device: Arc<dyn Device>, config: Config) -> Result<Self> {
+        Ok(Self { shared: Shared::new(device, config)?, issuer: Issuer::default() })
+    }
+
+    #[doc(hidden)]
+    pub fn check_invariants(&self) -> Result<(), String> {
+        let _turn = self.shared.take_turn();
+        invariants::check(&mut self.shared.books())
+    }
+
+    #[inline(never)]
+    fn allocate_slowly(&self, mut books: MutexGuard<'_, Books>, bytes: u64, stream: Stream) -> Result<u64> {
+        let cached = match bytes {
+            0 => Some(0),
+            1..=REQUEST_BYTES_MAX => books.allocate_cached(bytes, stream),
+            _ => None,
+        };
+        books.announcer.tell();
+        drop(books);
+        match cached {
+            Some(address) => Ok(address),
+            None if bytes <= REQUEST_BYTES_MAX => Turn::take(&self.shared).miss(bytes, stream),
+            None => Err(Turn::take(&self.shared).out_of_memory(bytes, stream)),
+        }
+    }
+
+    /// What `change` returns is dropped with the lock let go, since an observer's destructor is foreign code.
+    fn change_observers<T>(&self, change: impl FnOnce(&mut Observers) -> T) -> Result<()> {
+        let _let_go = {
+            let mut books = self.shared.books();
+            books.clear_shortcuts();
+            books.announcer.change_observers(change)
+        };
+        Ok(())
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        Turn::take(&self.shared).release_for_good();
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("device", &self.shared.device.ordinal()).finish_non_exhaustive()
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Allocator for Pool {
+    #[inline]
+    fn allocate(&self, bytes: u64, stream: Stream) -> Result<Allocation> {
+        let mut books = self.shared.books();
+        match books.allocate_warm(bytes, stream) {
+            Some(address) => Ok(self.issuer.issue(address)),
+            None => self.allocate_slowly(books, bytes, stream).map(|address| self.issuer.issue(address)),
+        }
+    }
+
+    #[inline]
+    fn free(&self, allocation: Allocation) -> Result<()> {
+        self.shared.free(self.issuer.redeem(allocation)?, None)
+    }
+
+    #[inline]
+    fn free_on(&self, allocation: Allocation, stream: Stream) -> Result<()> {
+        self.shared.free(self.issuer.redeem(allocation)?, Some(stream))
+    }
+
+    fn free_from_callback(&self, allocation: Allocation) -> Result<()> {
+        self.issuer.redeem(allocation).map(|address| self.shared.queue_free(address, None))
+    }
+
+    fn record_stream(&self, address: u64, stream: Stream) -> Result<()> {
+        self.record_peer_stream(address, self.shared.device.ordinal(), stream)
+    }
+
+    fn record_peer_stream(&self, address: u64, peer: usize, stream: Stream) -> Result<()> {
+        if address == 0 {
+            return Ok(());
+        }
+        let mut books = self.shared.books();
+        let key = books.order.peer_key(stream, peer)?;
+        books.record_stream(address, key)
+    }
+
+    fn retire_stream(&self, stream: Stream) -> Result<()> {
+        let mut books = self.shared.books();
+        books.order.retire_handle(stream);
+        books.follow_streams();
+        Ok(())
+    }
+
+    fn check_stream(&self, stream: Stream) -> Result<()> {
+        self.shared.books().check_stream(stream);
+        Ok(())
+    }
+
+    fn empty_cache(&self) -> Result<()> {
+        Ok(Turn::take(&self.shared).empty(&Release::EVERYTHING)?)
+    }
+
+    fn empty_pool(&self, id: PoolId) -> Result<()> {
+        Ok(Turn::take(&self.shared).empty(&Release { pool: Some(id), ..Release::LEFTOVERS })?)
+    }
+
+    fn stats(&self) -> Stats {
+        inspect::stats(&mut self.shared.books())
+    }
+
+    fn reset_peaks(&self) {
+        let mut books = self.shared.books();
+        books.tally.reset_peaks();
+        inspect::reset(&mut books, Stats::reset_peaks);
+    }
+
+    fn reset_totals(&self) {
+        let mut books = self.shared.books();
+        books.tally.reset_totals();
+        inspect::reset(&mut books, Stats::reset_totals);
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        inspect::snapshot(&self.shared.books())
+    }
+
+    fn set_memory_fraction(&self, fraction: f64) -> Result<()> {
+        if !(0.0..=1.0).contains(&fraction) {
+            return Err(Error::InvalidArgument(format!(
+                "the memory fraction must be from 0 to 1, not {fraction}"
+            )));
+        }
+        self.shared.books().budget.set_fraction(fraction);
+        Ok(())
+    }
+
+    fn reconfigure(&self, config: &Config) -> Result<()> {
+        self.shared.books().configure(config.clone());
+        Ok(())
+    }
+
+    fn retain_pool(&self, id: PoolId, memory: PoolMemory) -> Result<()> {
+        if let PoolMemory::Custom(source) = &memory {
+            // With the turn, no peer can be added between this list and the pool's creation.
+            let _turn = self.shared.take_turn();
+            let peers = self.shared.books().pages.peers().to_vec();
+            peers.into_iter().try_for_each(|peer| source.add_peer(peer))?;
+            return self.shared.books().private.retain(id, &memory);
+        }
+        self.shared.books().private.retain(id, &memory)
+    }
+
+    fn begin_pool(&self, id: PoolId, scope: PoolScope) -> Result<()> {
+        // A capture may follow at once, so any wait for the whole device must be over first.
+        let _turn = self.shared.take_turn();
+        let mut books = self.shared.books();
+        books.private.retain(id, &PoolMemory::Default)?;
+        // This is the last chance to learn that what is idle now has finished, for the capture to use it.
+        books.add_barrier(None);
+        books.private.begin(id, scope);
+        books.clear_shortcuts();
+        Ok(())
+    }
+
+    fn end_pool(&self, id: PoolId) -> Result<()> {
+        let ended = self.shared.books().private.end(id);
+        ended.map(drop)
+    }
+
+    fn release_pool(&self, id: PoolId) -> Result<()> {
+        let ended = {
+            let books = &mut *self.shared.books();
+            books.private.release(id, books.order.advance())
+        };
+        ended.map(drop)
+    }
+
+    fn pool_users(&self, id: PoolId) -> usize {
+        self.shared.books().private.users(id)
+    }
+
+    fn change_pool_rules(&self, id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()> {
+        let mut books = self.shared.books();
+        let mut rules = books.private.rules(id);
+        change(&mut rules);
+        books.private.set_rules(id, rules)
+    }
+
+    fn allocate_at(&self, address: u64, bytes: u64) -> Result<Allocation> {
+        let mut books = self.shared.books();
+        let outcome = books.allocate_at(address, bytes);
+        books.announcer.tell();
+        outcome.map(|()| self.issuer.issue(address))
+    }
+
+    fn pin(&self, addresses: Range<u64>) -> Result<()> {
+        pins::change_pins(&mut self.shared.books(), addresses, 1)
+    }
+
+    fn unpin(&self, addresses: Range<u64>) -> Result<()> {
+        pins::change_pins(&mut self.shared.books(), addresses, -1)
+    }
+
+    fn enable_peer_access(&self, peer: usize) -> Result<()> {
+        Ok(Turn::take(&self.shared).add_peer(peer)?)
+    }
+
+    fn owns(&self, address: u64) -> bool {
+        self.shared.extents.overlap(address..address.saturating_add(1))
+    }
+
+    fn block_bytes(&self, address: u64) -> Option<u64> {
+        let books = self.shared.books();
+        books.find_live(address).map(|id| books.heap.blocks()[id].bytes)
+    }
+
+    fn segment_of(&self, address: u64) -> Option<Range<u64>> {
+        inspect::segment_of(&self.shared.books(), address)
+    }
+
+    fn pages_of(&self, addresses: Range<u64>) -> Vec<MappedPage> {
+        inspect::pages_of(&self.shared.books(), addresses)
+    }
+
+    fn set_observer(&self, observer: Option<Arc<dyn Observer>>) -> Result<()> {
+        self.change_observers(|observers| observers.set(observer))
+    }
+
+    fn add_observer(&self, observer: Arc<dyn Observer>) -> Result<()> {
+        self.change_observers(|observers| observers.add(observer))
+    }
+
+    fn remove_observer(&self, observer: &Arc<dyn Observer>) -> Result<()> {
+        self.change_observers(|observers| observers.remove(observer))
+    }
+}

@@ -1,0 +1,163 @@
+//! The slots of an expandable segment: equal runs of addresses, each with room for one page.
+
+use std::ops::Range;
+
+use crate::allocators::pool::moment::{Moment, NEVER_USED};
+use crate::support::units::MIB;
+
+/// Every slot is a multiple of this.
+pub const SLOT_UNIT_BYTES: u64 = 2 * MIB;
+const RECIPROCAL_BITS: u32 = 40;
+
+/// What is behind a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backing {
+    Nothing,
+    /// Memory that does not fill it, or that is not mapped there yet.
+    Incomplete,
+    Ready,
+}
+
+/// One bit for each of 64 slots.
+#[derive(Clone, Copy, Default)]
+struct Word {
+    /// Some part of the slot is in a block that is neither free nor vacant.
+    busy: u64,
+    backed: u64,
+    ready: u64,
+}
+
+pub struct Slots {
+    address: u64,
+    slot_bytes: u64,
+    /// Lets a multiplication divide by the slot's size. It is exact for segments of up to 16 TiB.
+    reciprocal: u64,
+    words: Vec<Word>,
+    /// For each slot, its last free.
+    idle_since: Vec<Moment>,
+}
+
+/// Calls `visit` with each word's index and its bits for a range that is not empty.
+#[inline(always)]
+fn for_each_mask(slots: Range<usize>, mut visit: impl FnMut(usize, u64)) {
+    let (last, mut word) = (slots.end - 1, slots.start / 64);
+    let mut mask = !0 << (slots.start % 64);
+    while word < last / 64 {
+        visit(word, mask);
+        (word, mask) = (word + 1, !0);
+    }
+    visit(word, mask & (!0 >> (63 - last % 64)));
+}
+
+impl Slots {
+    pub fn new(address: u64, slot_bytes: u64) -> Self {
+        let reciprocal = (1u64 << RECIPROCAL_BITS).div_ceil(slot_bytes / SLOT_UNIT_BYTES);
+        Self { address, slot_bytes, reciprocal, words: Vec::new(), idle_since: Vec::new() }
+    }
+
+    pub fn slot_bytes(&self) -> u64 {
+        self.slot_bytes
+    }
+
+    #[inline(always)]
+    pub fn slot_of(&self, address: u64) -> usize {
+        (((address - self.address) / SLOT_UNIT_BYTES * self.reciprocal) >> RECIPROCAL_BITS) as usize
+    }
+
+    pub fn address_of(&self, slot: usize) -> u64 {
+        self.address + slot as u64 * self.slot_bytes
+    }
+
+    /// The slots that share an address with a range that is not empty.
+    #[inline(always)]
+    pub fn under(&self, addresses: Range<u64>) -> Range<usize> {
+        self.slot_of(addresses.start)..self.slot_of(addresses.end - 1) + 1
+    }
+
+    /// The slots that lie wholly inside a range. The result may run backwards.
+    #[inline(always)]
+    pub fn inside(&self, addresses: Range<u64>) -> Range<usize> {
+        self.slot_of(addresses.start + self.slot_bytes - 1)..self.slot_of(addresses.end)
+    }
+
+    /// Starts keeping the slots below `end`.
+    pub(super) fn extend_to(&mut self, end: usize) {
+        if end > self.idle_since.len() {
+            self.idle_since.resize(end, NEVER_USED);
+            self.words.resize(end.div_ceil(64), Word::default());
+        }
+    }
+
+    #[inline(always)]
+    pub fn are_ready(&self, slots: Range<usize>) -> bool {
+        let mut missing = 0;
+        for_each_mask(slots, |word, mask| missing |= mask & !self.words[word].ready);
+        missing == 0
+    }
+
+    pub fn are_idle(&self, slots: Range<usize>) -> bool {
+        let mut busy = 0;
+        for_each_mask(slots, |word, mask| busy |= mask & self.words[word].busy);
+        busy == 0
+    }
+
+    /// The last free in any of the slots.
+    pub fn last_free(&self, slots: Range<usize>) -> Moment {
+        self.idle_since[slots].iter().copied().max().unwrap_or(NEVER_USED)
+    }
+
+    #[inline(always)]
+    pub(super) fn set_busy(&mut self, slots: Range<usize>) {
+        for_each_mask(slots, |word, mask| self.words[word].busy |= mask);
+    }
+
+    #[inline(always)]
+    pub(super) fn set_idle(&mut self, slots: Range<usize>, moment: Moment) {
+        self.idle_since[slots.clone()].fill(moment);
+        for_each_mask(slots, |word, mask| self.words[word].busy &= !mask);
+    }
+
+    pub fn backing(&self, slot: usize) -> Backing {
+        let word = self.words[slot / 64];
+        [Backing::Nothing, Backing::Incomplete, Backing::Ready]
+            [((word.backed >> (slot % 64) & 1) + (word.ready >> (slot % 64) & 1)) as usize]
+    }
+
+    pub(super) fn set_backing(&mut self, slot: usize, backing: Backing) {
+        let (word, bit) = (&mut self.words[slot / 64], 1 << (slot % 64));
+        word.backed = word.backed & !bit | if backing > Backing::Nothing { bit } else { 0 };
+        word.ready = word.ready & !bit | if backing == Backing::Ready { bit } else { 0 };
+    }
+
+    /// The idle slots that have memory, highest first: best fit comes to those last.
+    pub fn idle_with_memory(&self) -> impl Iterator<Item = usize> {
+        self.words.iter().enumerate().rev().flat_map(|(index, word)| {
+            let mut bits = word.backed & !word.busy;
+            std::iter::from_fn(move || {
+                let bit = bits.checked_ilog2()?;
+                bits ^= 1 << bit;
+                Some(index * 64 + bit as usize)
+            })
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.idle_since.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_multiplication_divides_exactly_to_the_end_of_the_largest_segment() {
+        for slot_bytes in [2 * MIB, 6 * MIB, 20 * MIB, 22 * MIB, 4094 * MIB] {
+            let slots = Slots::new(1 << 46, slot_bytes);
+            for slot in [1, 2, 1000, ((1 << 44) / slot_bytes) as usize] {
+                let address = slots.address_of(slot);
+                assert_eq!([slots.slot_of(address - 1), slots.slot_of(address)], [slot - 1, slot]);
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! What the threads of a pool share, and the order of its locks: the turn, then the books.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+
+use super::books::Books;
+use super::order::StreamKey;
+use crate::allocators::config::Config;
+use crate::allocators::error::{Error, Result};
+use crate::device::{Device, DeviceResult, Stream};
+use crate::support::sync::{Mutex, MutexGuard, SegQueue};
+
+/// How long a free waits for the books before it is queued instead. Their holder may be inside a call on an event
+/// that waits for the very stream callback that is freeing.
+const FREE_PATIENCE: Duration = Duration::from_millis(1);
+
+struct QueuedFree {
+    address: u64,
+    named: Option<StreamKey>,
+}
+
+pub struct Shared {
+    /// Never held while memory is mapped, unmapped, allocated or freed, or while the host waits for the device.
+    books: Mutex<Books>,
+    /// Held for all of those, so that one thread at a time changes what is behind the addresses. Frees never take it.
+    turn: Mutex<()>,
+    queued_frees: SegQueue<QueuedFree>,
+    pub device: Arc<dyn Device>,
+    pub extents: Extents,
+}
+
+impl Shared {
+    pub fn new(device: Arc<dyn Device>, config: Config) -> DeviceResult<Self> {
+        let books = Mutex::new(Books::new(device.clone(), config)?);
+        Ok(Self {
+            books,
+            turn: Mutex::new(()),
+            queued_frees: SegQueue::new(),
+            device,
+            extents: Extents::default(),
+        })
+    }
+
+    pub fn take_turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock()
+    }
+
+    /// The books, after the frees that could not get them. Observers may run.
+    #[inline(always)]
+    pub fn books(&self) -> MutexGuard<'_, Books> {
+        let mut books = self.books.lock();
+        if !self.queued_frees.is_empty() {
+            self.drain_queued_frees(&mut books);
+        }
+        books
+    }
+
+    /// The books as they are, for a commit, which nothing may interrupt.
+    pub fn books_to_commit(&self) -> MutexGuard<'_, Books> {
+        self.books.lock()
+    }
+
+    #[cold]
+    fn drain_queued_frees(&self, books: &mut Books) {
+        while let Some(QueuedFree { address, named }) = self.queued_frees.pop() {
+            books.free_queued(address, named);
+        }
+        books.announcer.tell();
+    }
+
+    #[inline(always)]
+    pub fn free(&self, address: u64, named: Option<Stream>) -> Result<()> {
+        let Some(mut books) = self.books.try_lock_for(FREE_PATIENCE) else {
+            self.queue_free(address, named);
+            return Ok(());
+        };
+        // Were this block's free in the queue, it could otherwise come to hit the block's next owner.
+        if !self.queued_frees.is_empty() {
+            self.drain_queued_frees(&mut books);
+        }
+        if books.free(address, named) || address == 0 { Ok(()) } else { Err(Error::UnknownAddress(address)) }
+    }
+
+    #[cold]
+    pub fn queue_free(&self, address: u64, named: Option<Stream>) {
+        let named = named.map(|handle| StreamKey::here(handle, self.device.ordinal()));
+        self.queued_frees.push(QueuedFree { address, named });
+    }
+}
+
+/// The pool's segments and windows, under a lock of their own that is held for nothing else.
+#[derive(Default)]
+pub struct Extents(RwLock<BTreeMap<u64, u64>>);
+
+impl Extents {
+    pub fn overlap(&self, addresses: Range<u64>) -> bool {
+        self.0.read().range(..addresses.end).next_back().is_some_and(|(_, &end)| end > addresses.start)
+    }
+
+    pub fn add(&self, addresses: Range<u64>) {
+        self.0.write().insert(addresses.start, addresses.end);
+    }
+
+    /// Must come before the driver has them back, since it may give them to another device at once.
+    pub fn remove(&self, address: u64) {
+        self.0.write().remove(&address);
+    }
+}
