@@ -16,6 +16,7 @@ fn scenario(settings: &str, is_pass_through: bool) -> Program {
     #[rustfmt::skip]
     let operations = vec![
         allocate(0, 40), allocate(0, 1), allocate(0, 3), allocate(4, 60), allocate(1, 24), allocate(0, 30),
+        ReadUnrecorded { buffer: 5, stream: 4, frees: false },
         UseElsewhere { buffer: 0, stream: 4 }, Free { buffer: 0 }, FreeOn { buffer: 3, stream: 1 }, Audit,
         allocate(0, 110), Free { buffer: 3 }, CheckStream { stream: 4 }, allocate(4, 50),
         EnablePeer { device: 0 }, Pin { buffer: 1, part: 0 }, FreeMany { stride: 2 }, PassTime { ticks: 100 },
@@ -58,8 +59,11 @@ fn fail_each_call(program: &Program) -> [u64; Call::ALL.len()] {
 #[test]
 fn every_call_may_fail_at_every_point() {
     let pools = ["", "expandable_segments:False", "garbage_collection_threshold:0.5", "check_streams:True"];
+    let mut as_under_pytorch = scenario("", false);
+    as_under_pytorch.setup.captures_are_announced = true;
+    let others = [scenario("share_streams:False", false), scenario("", true), as_under_pytorch];
     let mut failed = HashSet::new();
-    for program in pools.map(|settings| scenario(settings, false)).into_iter().chain([scenario("", true)]) {
+    for program in pools.map(|settings| scenario(settings, false)).into_iter().chain(others) {
         let counts = fail_each_call(&program);
         println!("{} calls with {:?}", counts.iter().sum::<u64>(), program.setup.settings);
         failed.extend(Call::ALL.into_iter().filter(|&call| counts[call as usize] > 0));

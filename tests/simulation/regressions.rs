@@ -30,3 +30,17 @@ fn a_checked_stream_stays_checked_after_losing_its_slot() {
     let idle = [CheckStream { stream: 4 }, EmptyCache { device: 0 }];
     run("", idle.into_iter().chain((5..41).flat_map(newcomer)).chain(return_and_go));
 }
+
+/// The smallest form of what FSDP2 does: the owner never waits, and another stream wants the memory.
+#[test]
+fn an_unrecorded_reader_is_waited_for_before_its_block_serves_another_stream() {
+    for settings in ["memory_limit_mb:100", "memory_limit_mb:100,expandable_segments:False"] {
+        let read_and_free = [
+            Allocate { stream: 0, bytes: 60 * MIB },
+            Allocate { stream: 4, bytes: 512 },
+            ReadUnrecorded { buffer: 0, stream: 4, frees: true },
+            SynchronizeStream { stream: 0 },
+        ];
+        run(settings, read_and_free.into_iter().chain([Allocate { stream: 1, bytes: 60 * MIB }]));
+    }
+}

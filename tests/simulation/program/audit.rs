@@ -5,9 +5,9 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cudapool::internal::{MIB, Resources};
-use cudapool::{BlockState, MemoryAction, MemoryEvent, Observer, Stream};
+use cudapool::{BlockState, MemoryAction, MemoryEvent, Observer, PoolId, Stream};
 
-use super::world::World;
+use super::world::{Gpu, World};
 
 /// Sums an allocator's events.
 #[derive(Default)]
@@ -30,6 +30,13 @@ impl Observer for Ledger {
             SegmentFree | SegmentUnmap => _ = self.segment_bytes.fetch_sub(event.bytes, Relaxed),
             _ => {}
         }
+    }
+}
+
+impl Gpu {
+    /// Less the one unit in which `debug` collects its findings.
+    fn held_bytes(&self) -> u64 {
+        self.device.counters().held_bytes - if self.debug.is_some() { 512 } else { 0 }
     }
 }
 
@@ -56,11 +63,8 @@ impl World {
         let gpu = &self.gpus[device];
         gpu.pool.as_ref().unwrap().check_invariants().unwrap();
         let (stats, snapshot) = (gpu.allocator.stats(), gpu.allocator.snapshot());
-        // The device charges a segment of 11 MiB as 12.
-        let is_odd = self.setup.settings.contains("large_segment_size_mb:11");
-        let rounding_bytes = if is_odd { stats.segments.large.current * MIB } else { 0 };
-        let (reserved_bytes, held_bytes) =
-            (stats.reserved_bytes.all.current, gpu.device.counters().held_bytes);
+        let rounding_bytes = if gpu.has_odd_segments { stats.segments.large.current * MIB } else { 0 };
+        let (reserved_bytes, held_bytes) = (stats.reserved_bytes.all.current, gpu.held_bytes());
         assert!(
             (reserved_bytes..=reserved_bytes + rounding_bytes).contains(&held_bytes),
             "the pool counts {reserved_bytes} bytes, and the device {held_bytes}"
@@ -69,19 +73,28 @@ impl World {
         let own = self.buffers.iter().filter(|buffer| buffer.device == device);
         let live: BTreeMap<_, _> =
             own.map(|buffer| (buffer.allocation.address(), (buffer.bytes, buffer.pool))).collect();
+        assert_eq!(stats.allocated_blocks.all.current, live.len() as u64);
+        // The pool's addresses and sizes include the guards.
+        if gpu.debug.is_some() {
+            return;
+        }
+        let asked_pool = |address, pool| match live.get(&address) {
+            Some((_, PoolId::GENERAL)) if gpu.lenders.contains(&pool) => PoolId::GENERAL,
+            _ => pool,
+        };
         let blocks = snapshot
             .segments
             .iter()
             .flat_map(|segment| segment.blocks.iter().map(|block| (block, segment.pool)));
         let allocated = blocks.filter(|(block, _)| block.state == BlockState::Allocated);
-        let listed: BTreeMap<_, _> =
-            allocated.map(|(block, pool)| (block.address, (block.requested_bytes, pool))).collect();
+        let listed: BTreeMap<_, _> = allocated
+            .map(|(block, pool)| (block.address, (block.requested_bytes, asked_pool(block.address, pool))))
+            .collect();
         assert!(
             listed == live,
             "the snapshot differs on {:x?}",
             live.iter().find(|(at, it)| listed.get(at) != Some(it))
         );
-        assert_eq!(stats.allocated_blocks.all.current, live.len() as u64);
 
         if let Some(ledger) = &gpu.ledger {
             assert_eq!(ledger.live_bytes.load(Relaxed), live.values().map(|(bytes, _)| bytes).sum::<u64>());
@@ -98,18 +111,26 @@ impl World {
         while !self.pools.is_empty() {
             self.release_pool(0);
         }
+        for lane in 0..self.lanes.len() {
+            if self.lanes[lane].handle == Stream::LEGACY {
+                self.wait_for_readers(lane);
+            }
+        }
         for gpu in &self.gpus {
             gpu.device.set_other_process_bytes(0);
             gpu.allocator.set_memory_fraction(1.0).unwrap();
-            let half_bytes = gpu.allocator.stats().limit_bytes / 2;
+            let half_bytes = if gpu.debug.is_some() { MIB } else { gpu.allocator.stats().limit_bytes / 2 };
             let half = gpu.allocator.allocate(half_bytes, Stream::LEGACY).expect("an empty pool has room");
             gpu.device.acquire(half.address(), half_bytes, Stream::LEGACY);
             gpu.device.retire(half.address());
             gpu.allocator.free(half).unwrap();
             gpu.allocator.empty_cache().unwrap();
+            if let Some(debug) = &gpu.debug {
+                assert_eq!(debug.check().unwrap(), [], "`debug` finds fault with a correct program");
+            }
 
             let stats = gpu.allocator.stats();
-            assert_eq!(gpu.device.counters().held_bytes, 0, "memory is left after emptying the cache");
+            assert_eq!(gpu.held_bytes(), 0, "memory is left after emptying the cache");
             let gauges = [stats.reserved_bytes, stats.active_bytes, stats.requested_bytes, stats.segments];
             assert_eq!(gauges.map(|gauge| [gauge.all.current, gauge.small.current]), [[0; 2]; 4]);
             assert_eq!([stats.mappings, stats.address_space_bytes], [0; 2]);

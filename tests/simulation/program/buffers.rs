@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use cudapool::internal::Span;
+use cudapool::internal::{KIB, MIB, Span};
 use cudapool::{Allocation, Error, PoolId, SimDevice};
 
 use super::decode::Pick;
+use super::readers::Read;
 use super::world::{World, log};
 
 const PINS_MAX: usize = 6;
@@ -16,6 +17,8 @@ pub struct Buffer {
     pub device: usize,
     /// Its own stream, then those recorded for it.
     pub lanes: Vec<usize>,
+    /// Its uses that were not recorded.
+    pub reads: Vec<Read>,
     pub pool: PoolId,
     serial: u64,
     /// The serial of the capture that made it, if one did.
@@ -69,10 +72,21 @@ impl Pin {
 }
 
 impl World {
-    pub(super) fn allocate(&mut self, lane: usize, bytes: u64) {
+    pub(super) fn make_room(&mut self, buffer: Pick) {
         if self.buffers.len() >= self.setup.buffers_max {
-            self.free(bytes as Pick % 251);
+            self.free(buffer);
         }
+    }
+
+    pub(super) fn allocate(&mut self, lane: usize, bytes: u64) {
+        self.make_room(bytes as Pick % 251);
+        self.wait_for_readers(lane);
+        // The host writes every poisoned byte, so those blocks are kept small, and a few just count as large.
+        let bytes = match bytes {
+            _ if !self.setup.is_debug || bytes >= 1 << 40 => bytes,
+            ..=0x1ff_ffff => bytes % (16 * KIB + 1),
+            _ => MIB + bytes % (16 * KIB + 1),
+        };
         let (device, handle) = (self.lanes[lane].device, self.lanes[lane].handle);
         let gpu = &self.gpus[device];
         let held_before_bytes = gpu.device.counters().held_bytes;
@@ -83,13 +97,15 @@ impl World {
             assert!(stats.reserved_bytes.all.current <= stats.limit_bytes, "the pool grew past its limit");
         }
         if let Err(Error::OutOfMemory(figures)) = &outcome {
-            return assert_eq!((figures.request_bytes, figures.device), (bytes, device));
+            assert!(figures.request_bytes == bytes || (self.setup.is_debug && figures.request_bytes > bytes));
+            return assert_eq!(figures.device, device);
         }
         let Some(allocation) = self.allow_fault(outcome) else { return };
         assert_eq!(allocation.address() == 0, bytes == 0);
         if bytes == 0 {
             return gpu.allocator.free(allocation).unwrap();
         }
+        assert!(gpu.allocator.owns(allocation.address()));
         gpu.device.acquire(allocation.address(), bytes, handle);
         self.assert_no_violation(format_args!("the allocation of {bytes} bytes on lane {lane}"));
 
@@ -100,6 +116,7 @@ impl World {
             bytes,
             device,
             lanes: vec![lane],
+            reads: Vec::new(),
             pool,
             serial: self.next_serial(),
             capture,
@@ -107,6 +124,7 @@ impl World {
         for (address, mark, length) in buffer.marks() {
             self.gpus[device].device.write(address, &mark[..length]).unwrap();
         }
+        self.lanes[lane].is_known = true;
         self.buffers.push(buffer);
     }
 
@@ -118,11 +136,12 @@ impl World {
         gpu.allocator.record_stream(buffer.allocation.address(), handle).unwrap();
         gpu.device.use_buffer(buffer.allocation.address(), handle);
         buffer.lanes.push(lane);
+        self.lanes[lane].is_known = true;
     }
 
     pub(super) fn free(&mut self, buffer: Pick) {
         if let Some(buffer) = self.retire(buffer) {
-            self.gpus[buffer.device].allocator.free(buffer.allocation).unwrap();
+            self.expect_freed(self.gpus[buffer.device].allocator.free(buffer.allocation));
         }
     }
 
@@ -135,7 +154,14 @@ impl World {
         log!(self, "  names lane {named}");
         self.buffers[buffer].lanes.push(named);
         let buffer = self.retire(buffer).unwrap();
-        self.gpus[buffer.device].allocator.free_on(buffer.allocation, self.lanes[named].handle).unwrap();
+        self.expect_freed(
+            self.gpus[buffer.device].allocator.free_on(buffer.allocation, self.lanes[named].handle),
+        );
+    }
+
+    /// Only `debug` reports a failure of the driver from a free, and it frees the block all the same.
+    fn expect_freed(&self, outcome: Result<(), Error>) {
+        if self.setup.is_debug { _ = self.allow_fault(outcome) } else { outcome.unwrap() }
     }
 
     pub(super) fn free_from_callback(&mut self, buffer: Pick) {
@@ -166,7 +192,19 @@ impl World {
         if gpu.pool.is_some() && self.pins.len() < PINS_MAX {
             log!(self, "  {addresses:x?}");
             gpu.allocator.pin(addresses.clone()).unwrap();
-            self.pins.push(Pin::new(buffer.device, &gpu.device, addresses));
+            let pin = Pin::new(buffer.device, &gpu.device, addresses.clone());
+            // A simulated page's handle is its physical address.
+            let pages = gpu.allocator.pages_of(addresses.clone());
+            let behind = pages.iter().map(|page| {
+                let (start, end) =
+                    (page.address.max(addresses.start), addresses.end.min(page.address + page.bytes));
+                Span { start: page.handle.0 + (start - page.address), bytes: end - start }
+            });
+            assert!(
+                pages.is_empty() || behind.eq(pin.physical.iter().copied()),
+                "{pages:x?} are not the pages there"
+            );
+            self.pins.push(pin);
         }
     }
 
@@ -178,7 +216,7 @@ impl World {
         }
     }
 
-    fn pick_buffer(&self, buffer: Pick) -> Option<usize> {
+    pub(super) fn pick_buffer(&self, buffer: Pick) -> Option<usize> {
         buffer.checked_rem(self.buffers.len())
     }
 
@@ -193,22 +231,24 @@ impl World {
         Some((index, lane?))
     }
 
-    fn is_in_open_capture(&self, buffer: &Buffer) -> bool {
+    pub(super) fn is_in_open_capture(&self, buffer: &Buffer) -> bool {
         self.gpus[buffer.device].scope.as_ref().is_some_and(|scope| Some(scope.serial) == buffer.capture)
     }
 
     /// Queues the last work on each of a buffer's streams, which may come right up to the free.
     fn retire(&mut self, buffer: Pick) -> Option<Buffer> {
-        let buffer = self.buffers.swap_remove(self.pick_buffer(buffer)?);
+        let mut buffer = self.buffers.swap_remove(self.pick_buffer(buffer)?);
         log!(self, "  frees {:#x} of lanes {:?}", buffer.allocation.address(), buffer.lanes);
         let device = &self.gpus[buffer.device].device;
         buffer.check_contents(device);
         for &lane in &buffer.lanes {
             if self.is_usable(lane) && self.lanes[lane].is_capturing == self.is_in_open_capture(&buffer) {
-                device.use_buffer(buffer.allocation.address(), self.lanes[lane].handle);
+                let lane = &self.lanes[lane];
+                self.gpus[lane.device].device.use_buffer(buffer.allocation.address(), lane.handle);
             }
         }
         device.retire(buffer.allocation.address());
+        self.unawaited_reads.append(&mut buffer.reads);
         Some(buffer)
     }
 }

@@ -1,6 +1,6 @@
 //! Turns bytes into a machine, settings and operations.
 
-use cudapool::internal::{Call, MIB, SimOptions};
+use cudapool::internal::{Call, MIB, PoolRules, SimOptions};
 
 pub const THREADS: usize = 3;
 
@@ -33,6 +33,21 @@ pub enum Operation {
     UseElsewhere {
         buffer: Pick,
         stream: Pick,
+    },
+    ReadUnrecorded {
+        buffer: Pick,
+        stream: Pick,
+        frees: bool,
+    },
+    UseOnPeer {
+        buffer: Pick,
+        stream: Pick,
+    },
+    /// An observer panics during an allocation; with 0 bytes during a free, and with `u64::MAX` in `empty_cache`.
+    ObserverPanics {
+        events_to_spare: u64,
+        target: Pick,
+        bytes: u64,
     },
     Pin {
         buffer: Pick,
@@ -77,8 +92,24 @@ pub enum Operation {
     ReleasePool {
         pool: Pick,
     },
+    ChangePoolRules {
+        pool: Pick,
+        rules: PoolRules,
+    },
+    EmptyPool {
+        pool: Pick,
+    },
+    /// Allocates from a private pool whose source has no room, or gives an address that is unaligned or taken.
+    BadSource {
+        stream: Pick,
+        fault: Pick,
+    },
     EmptyCache {
         device: Pick,
+    },
+    Reconfigure {
+        device: Pick,
+        choices: Choices,
     },
     SetFraction {
         device: Pick,
@@ -117,8 +148,27 @@ pub struct Setup {
     pub settings: String,
     pub is_pass_through: bool,
     pub is_observed: bool,
+    /// `debug:True`.
+    pub is_debug: bool,
+    /// As under PyTorch.
+    pub captures_are_announced: bool,
     /// With this many live, an allocation frees a block first.
     pub buffers_max: usize,
+}
+
+impl Setup {
+    /// Whether a stream may read a block although it has never allocated and never been recorded.
+    pub fn covers_silent_readers(&self) -> bool {
+        self.captures_are_announced || self.is_pass_through || self.settings.contains("share_streams:False")
+    }
+
+    /// Other settings, with the same promises about streams.
+    pub fn changed_settings(&self, choices: Choices) -> String {
+        let is_promise = |pair: &&str| pair.starts_with("check_streams") || pair.starts_with("share_streams");
+        let chosen = settings(choices);
+        let changed = chosen.split(',').filter(|pair| !is_promise(pair));
+        changed.chain(self.settings.split(',').filter(is_promise)).collect::<Vec<_>>().join(",")
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -130,7 +180,7 @@ pub struct Program {
 const LAGS: [u64; 6] = [64, 0, 4, 64, 5000, u64::MAX];
 
 /// For each option, the values tried. Half the time it is left unset.
-pub const OPTIONS: [(&str, &[&str]); 12] = [
+pub const OPTIONS: [(&str, &[&str]); 13] = [
     ("expandable_segments", &["True", "False"]),
     ("garbage_collection_threshold", &["0.1", "0.6", "0.95"]),
     ("max_split_size_mb", &["32", "64", "256"]),
@@ -143,14 +193,24 @@ pub const OPTIONS: [(&str, &[&str]); 12] = [
     ("move_pages", &["True", "False"]),
     ("cross_stream_waits", &["True", "False"]),
     ("check_streams", &["True", "False"]),
+    ("share_streams", &["True", "False"]),
 ];
+
+/// One byte for each of [`OPTIONS`].
+pub type Choices = [u8; OPTIONS.len()];
+
+fn settings(choices: Choices) -> String {
+    let chosen = OPTIONS.iter().zip(choices.map(usize::from)).filter(|(_, choice)| choice % 2 == 1);
+    let pairs = chosen.map(|((key, values), choice)| format!("{key}:{}", values[choice / 2 % values.len()]));
+    pairs.collect::<Vec<_>>().join(",")
+}
 
 type Decoder = fn(&mut Tape) -> Operation;
 
 /// Each kind of operation with its usual weight. A program switches some off and skews the rest, which
 /// reaches states that an even mix seldom does.
 #[rustfmt::skip]
-const KINDS: [(usize, Decoder); 27] = {
+const KINDS: [(usize, Decoder); 34] = {
     use Operation::*;
     [
         (300, |t| Allocate { stream: t.pick(), bytes: t.request_bytes() }),
@@ -180,6 +240,13 @@ const KINDS: [(usize, Decoder); 27] = {
         (6, |t| Fault { device: t.pick(), call: t.of(&Call::ALL), calls_to_spare: t.of(&[0, 0, 1, 2, 7]), is_starvation: t.one_in(3) }),
         (3, |t| SwitchThread { thread: t.pick() % THREADS, exits: t.one_in(4) }),
         (2, |_| Audit),
+        (80, |t| ReadUnrecorded { buffer: t.wide(), stream: t.pick(), frees: !t.one_in(4) }),
+        (10, |t| UseOnPeer { buffer: t.wide(), stream: t.pick() }),
+        (3, |t| ObserverPanics { events_to_spare: t.of(&[0, 0, 1, 2, 4]), target: t.pick(), bytes: [t.request_bytes(), 0, u64::MAX][t.of(&[0, 0, 1, 2])] }),
+        (2, |t| ChangePoolRules { pool: t.pick(), rules: PoolRules { no_split: t.one_in(2), use_on_oom: t.one_in(2) } }),
+        (2, |t| EmptyPool { pool: t.pick() }),
+        (1, |t| BadSource { stream: t.pick(), fault: t.pick() }),
+        (1, |t| Reconfigure { device: t.pick(), choices: t.choices() }),
     ]
 };
 
@@ -208,6 +275,10 @@ impl Tape<'_> {
         choices[self.pick() % choices.len()]
     }
 
+    fn choices(&mut self) -> Choices {
+        std::array::from_fn(|_| self.pick() as u8)
+    }
+
     fn request_bytes(&mut self) -> u64 {
         let (shape, slot) = (self.pick(), self.pick() % self.recent_bytes.len());
         self.recent_bytes[slot] = match shape {
@@ -229,7 +300,7 @@ impl Tape<'_> {
 
     fn setup(&mut self) -> Setup {
         let machine = SimOptions {
-            context_events: true,
+            context_events: !self.one_in(4),
             capacity_bytes: self.of(&[2048, 128, 501, 8192, 81920]) * MIB,
             devices: self.of(&[1, 1, 2]),
             virtual_memory: !self.one_in(8),
@@ -240,13 +311,15 @@ impl Tape<'_> {
             free_waits: self.one_in(2),
             address_space_bytes: None,
         };
-        let mut choose = |&(key, values): &(&str, &[&str])| {
-            let choice = self.pick();
-            (choice % 2 == 1).then(|| format!("{key}:{}", values[choice / 2 % values.len()]))
-        };
-        let settings = OPTIONS.iter().filter_map(&mut choose).collect::<Vec<_>>().join(",");
-        let (is_pass_through, is_observed) = (self.one_in(32), self.one_in(4));
-        Setup { machine, settings, is_pass_through, is_observed, buffers_max: self.of(&[40, 6, 150, 500]) }
+        Setup {
+            machine,
+            settings: settings(self.choices()),
+            is_pass_through: self.one_in(32),
+            is_observed: self.one_in(4),
+            is_debug: self.one_in(12),
+            captures_are_announced: self.one_in(3),
+            buffers_max: self.of(&[40, 6, 150, 500]),
+        }
     }
 }
 

@@ -3,7 +3,9 @@
 mod audit;
 mod buffers;
 mod decode;
+mod panics;
 mod private_pools;
+mod readers;
 mod streams;
 mod threads;
 mod world;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudapool::internal::{Call, Device};
-use cudapool::{PoolId, PoolMemory, PoolScope, SegmentSource, SimDevice, Stream};
+use cudapool::internal::{Call, Device, MIB, PoolRules};
+use cudapool::{Error, PoolId, PoolMemory, PoolScope, SegmentSource, SimDevice, Stream};
 
 use super::buffers::Pin;
 use super::decode::Pick;
@@ -45,6 +45,17 @@ impl SegmentSource for OwnSegments {
     }
 }
 
+/// Always gives the same answer, and owns nothing.
+struct FixedSource(Option<u64>);
+
+impl SegmentSource for FixedSource {
+    fn allocate(&self, _bytes: u64, _stream: Stream) -> Option<u64> {
+        self.0
+    }
+
+    fn free(&self, _address: u64, _bytes: u64) {}
+}
+
 /// The program's own calls meet the faults that were meant for the allocator.
 fn despite_faults(attempt: impl Fn() -> bool) {
     assert!((0..1000).any(|_| attempt()), "a call keeps failing");
@@ -57,7 +68,12 @@ impl World {
         if !self.may_begin_scope(lane.device) {
             return;
         }
-        let is_announced = is_announced || !lane.is_checked || self.faults.contains(&Call::CaptureId);
+        // Nothing may come between the start of an unannounced capture and its first allocation.
+        self.make_room(0);
+        let is_announced = is_announced
+            || self.setup.captures_are_announced
+            || !lane.is_checked
+            || self.faults.contains(&Call::CaptureId);
         let shared = shared_pool.and_then(|pool| self.pools.get(pool % POOLS_MAX));
         let shared = shared.filter(|pool| is_announced && pool.is_graph && pool.device == lane.device);
         let shared = shared.map(|pool| pool.id);
@@ -100,6 +116,51 @@ impl World {
             device,
             OpenScope { serial, thread: self.thread, pool, origin: None, is_announced: true },
         );
+    }
+
+    pub(super) fn try_bad_source(&mut self, stream: Pick, fault: Pick) {
+        let index = self.pick_lane(stream);
+        let (lane, id) = (self.lanes[index], PoolId(self.next_serial(), 0));
+        self.wait_for_readers(index);
+        let gpu = &self.gpus[lane.device];
+        if gpu.scope.is_some() || gpu.pool.is_none() {
+            return;
+        }
+        let own = self.buffers.iter().filter(|buffer| buffer.device == lane.device);
+        let taken = own.map(|buffer| buffer.allocation.address()).next();
+        let answer = [None, Some(0x1080), Some(0), Some(u64::MAX - 255), taken][fault % 5];
+        log!(self, "  answers {answer:x?} on lane {index}");
+        gpu.allocator.retain_pool(id, PoolMemory::Custom(Arc::new(FixedSource(answer)))).unwrap();
+        gpu.allocator.begin_pool(id, PoolScope::CurrentThread).unwrap();
+        let outcome = gpu.allocator.allocate(MIB, lane.handle);
+        assert!(outcome.is_err(), "{answer:x?} was taken for a segment");
+        assert!(
+            answer.is_some() || matches!(outcome, Err(Error::OutOfMemory(_) | Error::Device(_))),
+            "{outcome:?}"
+        );
+        gpu.allocator.end_pool(id).unwrap();
+        (0..2).for_each(|_| gpu.allocator.release_pool(id).unwrap());
+    }
+
+    /// A graph's replay would overwrite what its pool had lent out.
+    pub(super) fn change_pool_rules(&mut self, pool: Pick, rules: PoolRules) {
+        let Some(pool) = self.pools.get(pool % POOLS_MAX) else { return };
+        let rules = PoolRules { use_on_oom: rules.use_on_oom && !pool.is_graph, ..rules };
+        let gpu = &mut self.gpus[pool.device];
+        log!(self, "  {:?}", pool.id);
+        gpu.allocator.change_pool_rules(pool.id, &|old| *old = rules).unwrap();
+        gpu.lenders.extend(rules.use_on_oom.then_some(pool.id));
+    }
+
+    /// A graph keeps every block that it was served, and any other pool its live ones.
+    pub(super) fn empty_pool(&mut self, pool: Pick) {
+        let Some(pool) = self.pools.get_mut(pool % POOLS_MAX) else { return };
+        log!(self, "  {:?}", pool.id);
+        let is_live = |block: &Pin| self.buffers.iter().any(|buffer| buffer.addresses() == block.addresses);
+        pool.blocks.retain(|block| pool.is_graph || is_live(block));
+        let outcome = self.gpus[pool.device].allocator.empty_pool(pool.id);
+        self.allow_fault(outcome);
+        self.check_private_pools();
     }
 
     /// Ends the open scope instead, if there is one.

@@ -19,6 +19,10 @@ pub struct Lane {
     pub is_blocking: bool,
     pub is_checked: bool,
     pub is_capturing: bool,
+    /// Whether it has allocated or been recorded.
+    pub is_known: bool,
+    /// Whether it must never be destroyed.
+    pub is_kept: bool,
 }
 
 impl World {
@@ -40,8 +44,17 @@ impl World {
 
     fn open(&mut self, device: usize, handle: Stream, thread: Option<usize>, is_blocking: bool) {
         let is_checked = self.setup.settings.contains("check_streams:True");
-        let lane =
-            Lane { device, handle, thread, is_open: true, is_blocking, is_checked, is_capturing: false };
+        let lane = Lane {
+            device,
+            handle,
+            thread,
+            is_open: true,
+            is_blocking,
+            is_checked,
+            is_capturing: false,
+            is_known: false,
+            is_kept: false,
+        };
         log!(self, "  lane {}: {lane:?}", self.lanes.len());
         self.open_lanes.push(self.lanes.len());
         self.lanes.push(lane);
@@ -50,13 +63,14 @@ impl World {
     fn close(&mut self, lane: usize) {
         log!(self, "  closes lane {lane}");
         self.lanes[lane].is_open = false;
+        self.unawaited_reads.retain(|read| read.owner != lane);
         self.open_lanes.retain(|&open| open != lane);
     }
 
     pub(super) fn destroy_stream(&mut self, stream: Pick, gives_notice: bool) {
         let index = self.pick_lane(stream);
         let lane = self.lanes[index];
-        if lane.handle == Stream::LEGACY || lane.thread.is_some() || lane.is_capturing {
+        if lane.handle == Stream::LEGACY || lane.thread.is_some() || lane.is_capturing || lane.is_kept {
             return;
         }
         let gpu = &self.gpus[lane.device];

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use cudapool::internal::Call;
-use cudapool::{Allocator, Config, Error, PassThrough, Pool, SimDevice};
+use cudapool::internal::{Call, DebugAllocator, Kernels};
+use cudapool::{Allocator, Config, Error, PassThrough, Pool, PoolId, SimDevice};
 
 use super::audit::Ledger;
 use super::buffers::{Buffer, Pin};
-use super::decode::{Operation, Pick, Setup};
+use super::decode::{Choices, Operation, Pick, Setup};
 use super::private_pools::{OpenScope, PrivatePool};
+use super::readers::Read;
 use super::streams::Lane;
 
 /// Prints a step if the world is logging.
@@ -24,8 +25,13 @@ pub(super) use log;
 pub struct Gpu {
     pub device: SimDevice,
     pub allocator: Arc<dyn Allocator>,
-    /// The same allocator, unless it is the pass-through.
+    /// The pool behind it, unless it is the pass-through.
     pub(super) pool: Option<Arc<Pool>>,
+    pub(super) debug: Option<Arc<DebugAllocator>>,
+    /// Whether a segment may have a size that the device rounds up.
+    pub(super) has_odd_segments: bool,
+    /// The private pools that have ever been allowed to serve the general pool's requests.
+    pub(super) lenders: Vec<PoolId>,
     pub(super) ledger: Option<Arc<Ledger>>,
     pub(super) scope: Option<OpenScope>,
     pub(super) has_peer: bool,
@@ -39,6 +45,8 @@ pub struct World {
     pub(super) lanes: Vec<Lane>,
     pub(super) open_lanes: Vec<usize>,
     pub(super) buffers: Vec<Buffer>,
+    /// Of blocks that have been freed.
+    pub(super) unawaited_reads: Vec<Read>,
     pub(super) pins: Vec<Pin>,
     pub(super) pools: Vec<PrivatePool>,
     /// Gives each buffer its contents, and each private pool its id.
@@ -58,6 +66,7 @@ impl World {
             lanes: Vec::new(),
             open_lanes: Vec::new(),
             buffers: Vec::new(),
+            unawaited_reads: Vec::new(),
             pins: Vec::new(),
             pools: Vec::new(),
             serial: 0,
@@ -79,6 +88,22 @@ impl World {
             Operation::FreeMany { stride } => self.free_many(stride),
             Operation::FreeUnknown { buffer } => self.free_unknown(buffer),
             Operation::UseElsewhere { buffer, stream } => self.use_elsewhere(buffer, stream),
+            Operation::ReadUnrecorded { buffer, stream, frees } => {
+                self.read_unrecorded(buffer, stream, frees)
+            }
+            Operation::UseOnPeer { buffer, stream } => self.use_on_peer(buffer, stream),
+            Operation::ObserverPanics { events_to_spare, target, bytes } => {
+                let step = match bytes {
+                    0 => Operation::Free { buffer: target },
+                    u64::MAX => Operation::EmptyCache { device: target },
+                    _ => Operation::Allocate { stream: target, bytes },
+                };
+                self.with_panicking_observer(events_to_spare, |world| world.apply(step));
+            }
+            Operation::ChangePoolRules { pool, rules } => self.change_pool_rules(pool, rules),
+            Operation::EmptyPool { pool } => self.empty_pool(pool),
+            Operation::BadSource { stream, fault } => self.try_bad_source(stream, fault),
+            Operation::Reconfigure { device, choices } => self.reconfigure(device % devices, choices),
             Operation::Pin { buffer, part } => self.pin(buffer, part),
             Operation::Unpin { pin } => self.unpin(pin),
             Operation::CreateStream { device, is_blocking } => {
@@ -145,6 +170,15 @@ impl World {
         &self.gpus[device % self.gpus.len()]
     }
 
+    fn reconfigure(&mut self, device: usize, choices: Choices) {
+        let (gpu, settings) = (&mut self.gpus[device], self.setup.changed_settings(choices));
+        if gpu.pool.is_some() {
+            log!(self, "  {settings}");
+            gpu.has_odd_segments |= has_odd_segments(&settings);
+            gpu.allocator.reconfigure(&config(&settings, &self.setup)).unwrap();
+        }
+    }
+
     fn enable_peer(&mut self, device: usize) {
         if self.gpus.len() == 2 {
             self.gpus[device].device.enable_peer(1 - device);
@@ -156,17 +190,40 @@ impl World {
 
 impl Gpu {
     fn new(device: SimDevice, setup: &Setup) -> Self {
-        let config: Config = setup.settings.parse().unwrap();
+        let config = config(&setup.settings, setup);
         let pool =
             (!setup.is_pass_through).then(|| Arc::new(Pool::simulated(&device, config.clone()).unwrap()));
         let allocator: Arc<dyn Allocator> = match &pool {
             Some(pool) => pool.clone(),
-            None => Arc::new(PassThrough::simulated(&device, config).unwrap()),
+            None => Arc::new(PassThrough::simulated(&device, config.clone()).unwrap()),
         };
+        let guard = || DebugAllocator::new(allocator.clone(), Kernels::simulated(&device), &config).unwrap();
+        let debug = setup.is_debug.then(|| Arc::new(guard()));
+        let allocator = debug.clone().map_or(allocator, |debug| debug);
         let ledger = setup.is_observed.then(Arc::<Ledger>::default);
         if let Some(ledger) = &ledger {
             allocator.set_observer(Some(ledger.clone())).unwrap();
         }
-        Self { device, allocator, pool, ledger, scope: None, has_peer: false }
+        let has_odd_segments = has_odd_segments(&setup.settings);
+        Self {
+            device,
+            allocator,
+            pool,
+            debug,
+            has_odd_segments,
+            lenders: Vec::new(),
+            ledger,
+            scope: None,
+            has_peer: false,
+        }
     }
+}
+
+fn config(settings: &str, setup: &Setup) -> Config {
+    settings.parse::<Config>().unwrap().with_announced_captures(setup.captures_are_announced)
+}
+
+/// The device charges a segment of 11 MiB as 12.
+fn has_odd_segments(settings: &str) -> bool {
+    settings.contains("large_segment_size_mb:11")
 }
