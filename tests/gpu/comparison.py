@@ -57,7 +57,7 @@ def run_jobs(report: Report, clock: Clock, allocator: str, command: str, quick: 
         output.clear()
         ending = clock.run([*launcher, *program, backend, *left], variables, hear)
         unreported = [job for job in left if job not in results]
-        # After a job's error the process leaves on purpose, since its CUDA context may be broken.
+        # The process leaves early, and with success, if a job's error has spoilt its CUDA context.
         if ending or unreported == left:
             report.write("\n".join(output[-_OUTPUT_LINES_KEPT:]))
             job = unreported[0] if unreported else left[-1]

@@ -59,6 +59,15 @@ def start_afresh() -> None:
     torch.manual_seed(0)
 
 
+def is_usable() -> bool:
+    """A kernel's fault, or a capture that was left open, spoils the context for every later job."""
+    try:
+        start_afresh()
+    except RuntimeError:
+        return False
+    return True
+
+
 def free_bytes() -> int:
     return torch.cuda.mem_get_info()[0]
 
@@ -159,7 +168,7 @@ def main() -> None:
         except Exception as error:  # noqa: BLE001 - whatever went wrong is the result
             result = Result(name, error=traceback.format_exception_only(error)[-1].splitlines()[0])
         print(RESULT_MARK + json.dumps(dataclasses.asdict(result)), flush=True)
-        if result.error:
+        if result.error and not is_usable():
             os._exit(0)
 
 
