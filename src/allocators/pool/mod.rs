@@ -33,3 +33,4 @@ mod windows;
 
 pub use api::Pool;
 pub(crate) use order::StreamKey;
+pub(crate) use order::this_thread;

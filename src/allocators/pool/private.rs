@@ -174,7 +174,11 @@ impl PrivatePools {
     ) -> PoolId {
         let capture_of =
             |handle| (handle != Stream::LEGACY).then(|| device.capture_id(handle).ok().flatten())?;
+        // A region gives its idle memory back, so it must not serve a graph.
+        let is_own_region = |scope: &Scope| scope.pool.is_region() && scope.thread == this_thread();
+        let skips_regions = self.scopes.iter().any(is_own_region) && capture_of(handle).is_some();
         let scope = self.scopes.iter().rev().find(|scope| match &scope.covers {
+            PoolScope::CurrentThread if skips_regions && scope.pool.is_region() => false,
             PoolScope::CurrentThread => scope.thread == this_thread(),
             PoolScope::Filter(test) => test(handle),
             &PoolScope::Capture(Stream::PER_THREAD) if scope.thread != this_thread() => false,
@@ -183,9 +187,9 @@ impl PrivatePools {
             }
         });
         let (scoped, is_suspected) = match scope {
-            Some(Scope { pool, covers: PoolScope::CurrentThread, .. }) => (Some(*pool), true),
+            Some(Scope { pool, covers: PoolScope::CurrentThread, .. }) => (Some(*pool), !pool.is_region()),
             Some(scope) => return scope.pool,
-            None => (None, ask_driver || !self.unannounced_captures.is_empty()),
+            None => (None, ask_driver || skips_regions || !self.unannounced_captures.is_empty()),
         };
         let Some(capture_id) = is_suspected.then(|| capture_of(handle)).flatten() else {
             return scoped.unwrap_or(PoolId::GENERAL);

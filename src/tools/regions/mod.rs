@@ -15,7 +15,6 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread::{self, ThreadId};
 
 use directory::Directory;
 pub use memory::Export;
@@ -24,6 +23,7 @@ use parking_lot::Mutex;
 
 use crate::allocators::error::{Error, OutOfMemory, Result};
 use crate::allocators::interface::{Allocator, PoolId, PoolMemory, PoolScope};
+use crate::allocators::pool::this_thread;
 use crate::device::{DeviceError, HostAccess};
 
 /// The regions of any number of devices.
@@ -67,7 +67,7 @@ struct Part<'a> {
 
 /// One thread's stay in a region.
 struct Visit<'a> {
-    thread: ThreadId,
+    thread: u64,
     region: usize,
     /// Those whose pools have a scope open for it.
     parts: Vec<Part<'a>>,
@@ -108,7 +108,7 @@ impl<'a> Regions<'a> {
         let gpu = Gpu { allocator, device: open()?, directory: Arc::default() };
         self.directories.lock().insert(ordinal, gpu.directory.clone());
         gpus.push(gpu.clone());
-        for visit in visits.iter_mut().filter(|visit| visit.thread == thread::current().id()) {
+        for visit in visits.iter_mut().filter(|visit| visit.thread == this_thread()) {
             visit.parts.push(regions[visit.region].begin_on(&gpu)?);
         }
         Ok(())
@@ -130,7 +130,7 @@ impl<'a> Regions<'a> {
         region.has_backup |= has_backup;
         let mut parts = Vec::new();
         let begun = books.gpus.iter().try_for_each(|gpu| region.begin_on(gpu).map(|part| parts.push(part)));
-        books.visits.push(Visit { thread: thread::current().id(), region: index, parts });
+        books.visits.push(Visit { thread: this_thread(), region: index, parts });
         begun.inspect_err(|_| _ = books.leave(None))?;
         Ok(RegionGuard { regions: self, region: index, stays_on_its_thread: PhantomData })
     }
@@ -143,7 +143,7 @@ impl<'a> Regions<'a> {
     /// The memory of the region that this thread is in. A graph's pool that is made from it sleeps with the region.
     pub fn current_memory(&self, ordinal: usize) -> Option<PoolMemory> {
         let books = self.books.lock();
-        let visit = books.visits.iter().rfind(|visit| visit.thread == thread::current().id())?;
+        let visit = books.visits.iter().rfind(|visit| visit.thread == this_thread())?;
         let part = visit.parts.iter().find(|part| part.gpu.device.ordinal() == ordinal)?;
         Some(PoolMemory::Custom(part.memory.clone()))
     }
@@ -246,7 +246,7 @@ impl<'a> Books<'a> {
     /// Ends this thread's newest visit, to the given region or to any.
     fn leave(&mut self, region: Option<usize>) -> Result<()> {
         let is_meant = |visit: &Visit| {
-            visit.thread == thread::current().id() && region.is_none_or(|region| region == visit.region)
+            visit.thread == this_thread() && region.is_none_or(|region| region == visit.region)
         };
         let found = self.visits.iter().rposition(is_meant);
         let visit =
@@ -287,7 +287,7 @@ impl Part<'_> {
 
     fn is_pinned(&self) -> bool {
         let segments = self.gpu.allocator.snapshot().segments;
-        segments.iter().any(|segment| segment.is_expandable && self.memory.lock().contains(segment.address))
+        segments.iter().any(|segment| segment.is_pinned && self.memory.lock().contains(segment.address))
     }
 }
 

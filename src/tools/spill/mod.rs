@@ -8,7 +8,6 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::thread::{self, ThreadId};
 
 use pages::HostPages;
 use parking_lot::Mutex;
@@ -20,7 +19,7 @@ use crate::allocators::interface::{
     Allocation, Allocator, MappedPage, MemoryAction, Observer, Observers, PoolId, PoolMemory, PoolRules,
     PoolScope, Snapshot, Stats, forward_to_inner,
 };
-use crate::allocators::pool::Pool;
+use crate::allocators::pool::{Pool, this_thread};
 use crate::device::{CudaDevice, HostAccess, SimDevice, Stream};
 use crate::support::messages::{Level, say};
 use crate::support::units::{Bytes, MIB};
@@ -74,7 +73,7 @@ struct Spilled {
 
 struct OpenScope {
     pool: PoolId,
-    thread: ThreadId,
+    thread: u64,
     may_be_capture: bool,
 }
 
@@ -150,7 +149,7 @@ impl<A: Allocator> Spill<A> {
     /// A graph would keep host pages for good, and a private pool promises memory of its own kind. And beside a
     /// capture the device's cache cannot be reclaimed, so a spill would not be the last resort.
     fn may_spill(&self, stream: Stream) -> Result<bool> {
-        let forbids = |scope: &OpenScope| scope.may_be_capture || scope.thread == thread::current().id();
+        let forbids = |scope: &OpenScope| scope.may_be_capture || scope.thread == this_thread();
         Ok(!self.scopes.lock().iter().any(forbids) && self.device.capture_id(stream)?.is_none())
     }
 
@@ -328,7 +327,7 @@ impl<A: Allocator> Allocator for Spill<A> {
             if may_be_capture {
                 self.host.begin_pool(CAPTURE_NOTICE, PoolScope::Filter(Box::new(|_| false)))?;
             }
-            self.scopes.lock().push(OpenScope { pool: id, thread: thread::current().id(), may_be_capture });
+            self.scopes.lock().push(OpenScope { pool: id, thread: this_thread(), may_be_capture });
         }
         Ok(())
     }
@@ -336,7 +335,7 @@ impl<A: Allocator> Allocator for Spill<A> {
     fn end_pool(&self, id: PoolId) -> Result<()> {
         self.inner.end_pool(id)?;
         let mut scopes = self.scopes.lock();
-        let own = scopes.iter().rposition(|scope| scope.pool == id && scope.thread == thread::current().id());
+        let own = scopes.iter().rposition(|scope| scope.pool == id && scope.thread == this_thread());
         let newest = own.or_else(|| scopes.iter().rposition(|scope| scope.pool == id));
         newest.map_or(Ok(()), |index| self.close_scope(&scopes.remove(index)))
     }
