@@ -248,6 +248,7 @@ impl World {
             }
         }
         device.retire(buffer.allocation.address());
+        self.note_private_free(buffer.pool, buffer.addresses());
         self.unawaited_reads.append(&mut buffer.reads);
         Some(buffer)
     }

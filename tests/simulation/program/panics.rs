@@ -39,7 +39,10 @@ impl World {
         }
         match outcome {
             Err(panic) if !panic.is::<Saboteur>() => resume_unwind(panic),
-            Err(_) => (0..self.gpus.len()).for_each(|device| self.free_leaked(device)),
+            Err(_) => {
+                (0..self.gpus.len()).for_each(|device| self.free_leaked(device));
+                self.audit();
+            }
             Ok(()) => {}
         }
     }
@@ -59,6 +62,5 @@ impl World {
             // SAFETY: the program holds no buffer at this address.
             allocator.free(unsafe { Allocation::from_address(block.address) }).unwrap();
         }
-        self.audit();
     }
 }

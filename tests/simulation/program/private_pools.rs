@@ -19,6 +19,8 @@ pub struct PrivatePool {
     device: usize,
     users: usize,
     is_graph: bool,
+    /// Whether its idle memory may go when one of its own requests needs the room.
+    yields: bool,
     /// Blocks that it has served, live or freed. A graph replay touches them all.
     blocks: Vec<Pin>,
 }
@@ -107,15 +109,15 @@ impl World {
         let serial = self.next_serial();
         let (pool, gpu) = (PoolId(serial, 0), &self.gpus[device]);
         let own = PoolMemory::Custom(Arc::new(OwnSegments(gpu.device.clone())));
-        gpu.allocator
-            .retain_pool(pool, [PoolMemory::Default, PoolMemory::Segments, own][memory % 3].clone())
-            .unwrap();
+        let kinds = [PoolMemory::Default, PoolMemory::Segments, own, PoolMemory::SegmentsUnlessExpandable];
+        gpu.allocator.retain_pool(pool, kinds[memory % 4].clone()).unwrap();
         gpu.allocator.begin_pool(pool, PoolScope::CurrentThread).unwrap();
         gpu.allocator.release_pool(pool).unwrap();
         self.open_scope(
             device,
             OpenScope { serial, thread: self.thread, pool, origin: None, is_announced: true },
         );
+        self.pools.last_mut().unwrap().yields = memory % 4 >= 2;
     }
 
     pub(super) fn try_bad_source(&mut self, stream: Pick, fault: Pick) {
@@ -175,7 +177,14 @@ impl World {
         let (id, is_graph) = (scope.pool, scope.origin.is_some());
         match self.pools.iter_mut().find(|pool| pool.id == id) {
             Some(pool) => pool.users += 1,
-            None => self.pools.push(PrivatePool { id, device, users: 1, is_graph, blocks: Vec::new() }),
+            None => self.pools.push(PrivatePool {
+                id,
+                device,
+                users: 1,
+                is_graph,
+                yields: false,
+                blocks: Vec::new(),
+            }),
         }
         self.gpus[device].scope = Some(scope);
     }
@@ -233,6 +242,12 @@ impl World {
             pool.blocks.push(Pin::new(lane.device, &gpu.device, addresses));
         }
         pool.id
+    }
+
+    pub(super) fn note_private_free(&mut self, id: PoolId, addresses: Range<u64>) {
+        if let Some(pool) = self.pools.iter_mut().find(|pool| pool.id == id && pool.yields) {
+            pool.blocks.retain(|block| block.addresses != addresses);
+        }
     }
 
     /// Queues work on every block of a graph that the program has freed since the capture.
