@@ -11,9 +11,9 @@ use super::output;
 use super::replay_options::{ReplayOptions, check_modelled, shown};
 use crate::allocators::config::{Config, Settings};
 use crate::diagnosis::spill::least_spill_mb;
-use crate::simulator::replay::{Outcome, Policy, Setup, Start, replay};
+use crate::simulator::replay::{CAPACITY_BYTES_MAX, Outcome, Policy, Setup, Start, replay};
 use crate::simulator::trace::{DeviceTrace, Trace};
-use crate::support::units::Bytes;
+use crate::support::units::{Bytes, MIB};
 
 /// Replay a trace through an allocator, and show what it holds
 #[derive(clap::Args)]
@@ -21,8 +21,8 @@ use crate::support::units::Bytes;
   cudapool simulate snapshot.pickle
   cudapool simulate snapshot.pickle --policy pytorch --conf expandable_segments:True --capacity 24GiB
 
-Without --capacity the device has room to spare. With it, and without --cold, the request that failed in the
-snapshot is made again.
+Without --capacity the device has room to spare, or for cudapool's own recording its recorded size. With it, and
+without --cold, the request that failed in the snapshot is made again.
 
 Exit codes: 0 it fits, 1 it runs out of memory, 2 bad arguments or input.")]
 pub struct Arguments {
@@ -33,7 +33,7 @@ pub struct Arguments {
     #[arg(long, value_enum, ignore_case = true, default_value_t = Policy::Cudapool)]
     policy: Policy,
 
-    /// Its settings, as key:value,... [default: for cudapool, CUDAPOOL_ALLOC_CONF; for pytorch, the snapshot's]
+    /// Its settings, as key:value,... [default: for cudapool, CUDAPOOL_ALLOC_CONF or else its own recording's; for pytorch, the snapshot's]
     #[arg(long, value_name = "STRING")]
     conf: Option<Settings>,
 
@@ -48,10 +48,14 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
     let trace = load_trace(&arguments.trace)?;
     let history = choose_device(&trace, arguments.options.device)?;
+    let is_own_run = trace.is_from_cudapool && arguments.policy == Policy::Cudapool && !arguments.cold;
+    let recorded_bytes =
+        history.device_bytes.filter(|bytes| is_own_run && (MIB..=CAPACITY_BYTES_MAX).contains(bytes));
     let setup = Setup {
+        capacity_bytes: arguments.options.capacity.or(recorded_bytes),
         start: if arguments.cold { Start::Cold } else { Start::Recorded },
         retries_failure: arguments.options.capacity.is_some() && !arguments.cold,
-        ..arguments.options.setup(arguments.policy, config(arguments, &trace)?)
+        ..arguments.options.setup(arguments.policy, config(arguments, &trace, is_own_run)?)
     };
     let outcome = replay(&trace, history, &setup)?;
     let driver_seconds = arguments.options.costs.time(&outcome.counters).as_secs_f64();
@@ -65,16 +69,24 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
     Ok(Exit::success_if(result.outcome.fits()))
 }
 
-fn config(arguments: &Arguments, trace: &Trace) -> anyhow::Result<Config> {
+fn config(arguments: &Arguments, trace: &Trace, is_own_run: bool) -> anyhow::Result<Config> {
+    let recorded = || {
+        let name = arguments.trace.display();
+        trace
+            .settings
+            .parse()
+            .with_context(|| format!("{name}: the recorded settings cannot be read, so give --conf"))
+    };
     Ok(match (&arguments.conf, arguments.policy) {
         (Some(settings), policy) => {
             check_modelled(policy, settings).map(|()| settings.clone().into_config())?
         }
-        (None, Policy::Cudapool) => Config::from_env()?,
+        (None, Policy::Cudapool) => match Config::from_env()? {
+            config if is_own_run && config.without_tools() == Config::default() => recorded()?,
+            config => config,
+        },
         (None, Policy::Pytorch) if arguments.cold || trace.is_from_cudapool => Config::default(),
-        (None, Policy::Pytorch) => trace.settings.parse().with_context(|| {
-            format!("{}: the recorded settings cannot be read, so give --conf", arguments.trace.display())
-        })?,
+        (None, Policy::Pytorch) => recorded()?,
     })
 }
 

@@ -161,5 +161,6 @@ impl Allocator for SnapshotOnFailure {
         fn change_pool_rules(id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()>;
         fn empty_pool(id: PoolId) -> Result<()>;
         fn pages_of(addresses: Range<u64>) -> Vec<MappedPage>;
+        fn expect_capture(stream: Stream);
     }
 }

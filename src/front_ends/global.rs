@@ -115,7 +115,7 @@ fn create_once(device: usize) -> Result<&'static dyn Allocator> {
         return Ok(*allocator);
     }
     let config = setup.fix()?;
-    let allocator = diagnostics::install(device, create(device, config.clone())?, &config)?;
+    let allocator = diagnostics::install(device, create(device, config.without_tools())?, &config)?;
     setup.observers_for(device).try_for_each(|observer| allocator.add_observer(observer))?;
     run_report::note_device(device, allocator);
     CREATED.fetch_or(1 << device, Ordering::Release);

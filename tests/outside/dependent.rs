@@ -24,7 +24,7 @@ macro_rules! implement {
 
 fn main() -> Result<(), Box<dyn Error>> {
     use cudapool::*;
-    implement!(Debug: PassThrough, Recorder, Scope, PoolScope, PoolMemory, OwnedAllocation, PoolCapture, PoolGraph);
+    implement!(Debug: Pool, PassThrough, Recorder, Scope, PoolScope, PoolMemory, OwnedAllocation, PoolCapture, PoolGraph);
     implement!(Debug: Workload, simulator::WorkloadBuilder, Contender, Simulation, simulator::Driver, simulator::Event);
     implement!(serde::Serialize: Config, Stats, Snapshot, ScopeReport, MemoryEvent, MemoryFault, simulator::Score);
     buffers_and_a_graph()?;

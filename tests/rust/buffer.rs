@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
 use cudapool::internal::hooks;
@@ -201,16 +202,16 @@ fn in_a_capture_the_graph_gets_memory_that_the_pool_never_reuses() {
 
 #[test]
 fn no_buffer_is_served_from_a_segment_source() {
-    struct Liar;
+    struct Liar(AtomicU64);
     impl SegmentSource for Liar {
-        fn allocate(&self, _: u64, _: Stream) -> Option<u64> {
-            Some(0x4000_0000)
+        fn allocate(&self, bytes: u64, _: Stream) -> Option<u64> {
+            Some(self.0.fetch_add(bytes, Ordering::Relaxed))
         }
         fn free(&self, _: u64, _: u64) {}
     }
     standin::run(&[], || {
         let (stream, pool) = (CudaContext::new(0).unwrap().default_stream(), cudapool::global(0).unwrap());
-        pool.retain_pool(PoolId(0, 1), PoolMemory::Custom(Arc::new(Liar))).unwrap();
+        pool.retain_pool(PoolId(0, 1), PoolMemory::Custom(Arc::new(Liar(0x4000_0000.into())))).unwrap();
         let before = stream.pooled().alloc_zeros::<u8>(8).unwrap();
         pool.begin_pool(PoolId(0, 1), PoolScope::CurrentThread).unwrap();
         // From a new segment, and then from the cache.

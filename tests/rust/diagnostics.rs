@@ -96,3 +96,16 @@ fn with_the_settings_off_nothing_is_recorded_or_printed() {
     });
     assert_eq!(printed.unwrap_or_default(), "");
 }
+
+#[test]
+fn an_allocator_of_ones_own_says_once_that_the_settings_do_nothing() {
+    let printed = standin::run_for_stderr(&[], || {
+        for settings in ["debug:True", "record:True"] {
+            cudapool::Pool::cuda(0, settings.parse().unwrap()).unwrap();
+        }
+        cudapool::PassThrough::cuda(0, "report_leaks:True".parse().unwrap()).unwrap();
+    });
+    assert!(
+        printed.is_none_or(|printed| printed.matches("do nothing for an allocator of your own").count() == 1)
+    );
+}

@@ -6,7 +6,7 @@ use cudapool::{PoolId, Pooled};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr};
 
-use crate::{live_bytes, standin};
+use crate::{ENDLESS_LAG, announce, live_bytes, standin};
 
 const MIB: usize = 1 << 20;
 const GLOBAL: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -111,6 +111,22 @@ fn a_graph_taken_past_the_guard_keeps_its_memory_for_good() {
         held_after_emptying();
         assert_ne!(stream.pooled().alloc_zeros::<u8>(8).unwrap().device_ptr(&stream).0, address);
         graph.launch().unwrap();
+    });
+}
+
+#[test]
+fn without_a_guard_a_capture_fits_after_a_warm_up_on_its_own_stream() {
+    standin::run(&[SMALL_DEVICE, ENDLESS_LAG], || {
+        let stream = new_stream();
+        // SAFETY: it is never read.
+        let warm_up = unsafe { stream.pooled().alloc::<u8>(700 * MIB) }.unwrap();
+        let address = warm_up.device_ptr(&stream).0;
+        announce::acquire(address, 700 * MIB as u64, stream.cu_stream() as usize);
+        announce::retire(address);
+        drop((warm_up, stream.pooled().alloc_zeros::<u8>(8).unwrap()));
+        stream.begin_capture(GLOBAL).unwrap();
+        step(&stream).unwrap();
+        stream.end_capture(NO_FLAGS).unwrap();
     });
 }
 

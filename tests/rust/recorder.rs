@@ -168,3 +168,23 @@ fn a_snapshot_replaces_the_old_file_whole_or_leaves_nothing() {
     assert!(error.to_string().contains("taken"), "{error}");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 3);
 }
+
+#[test]
+fn recorders_and_observers_do_not_displace_one_another() {
+    struct Counter(AtomicUsize);
+    impl cudapool::Observer for Counter {
+        fn observe(&self, event: cudapool::MemoryEvent) {
+            self.0.fetch_add((event.action == MemoryAction::Alloc).into(), Ordering::Relaxed);
+        }
+    }
+    let (pool, counter) = (pool(), Arc::new(Counter(AtomicUsize::new(0))));
+    let recorders = [Recorder::new(&pool), Recorder::new(&pool)];
+    let [outer, inner] = recorders.each_ref().map(|recorder| recorder.scope("step").unwrap());
+    pool.set_observer(Some(counter.clone())).unwrap();
+    let _first = pool.allocate(100, STREAM).unwrap();
+    assert_eq!(inner.finish().peak_bytes, 100);
+    let _second = pool.allocate(200, STREAM).unwrap();
+    pool.set_observer(None).unwrap();
+    let _third = pool.allocate(400, STREAM).unwrap();
+    assert_eq!((outer.finish().peak_bytes, counter.0.load(Ordering::Relaxed)), (700, 2));
+}

@@ -6,6 +6,7 @@ mod csv_formats;
 mod following;
 mod model;
 mod other_formats;
+mod own_recordings;
 mod pickling;
 mod public_interface;
 mod scenarios;

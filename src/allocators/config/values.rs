@@ -1,5 +1,6 @@
 //! What the settings mean, once they are read.
 
+use crate::support::messages::warn_once;
 use crate::support::units::MIB;
 
 /// An allocator's settings.
@@ -104,5 +105,23 @@ impl Config {
             }
         }
         Ok(())
+    }
+}
+
+impl Config {
+    /// Without the options that the process-wide allocators carry out around a pool.
+    pub(crate) fn without_tools(&self) -> Self {
+        let Self { record, record_max_entries, report_leaks, debug, .. } = Self::default();
+        Self { record, record_max_entries, report_leaks, debug, ..self.clone() }
+    }
+
+    /// For an allocator of the program's own, around which nothing is built.
+    pub(crate) fn warn_of_tools(&self) {
+        if self.debug || self.record || self.report_leaks {
+            warn_once!(
+                "the settings debug, record and report_leaks do nothing for an allocator of your own: use \
+                 cudapool::global, or give it a Recorder"
+            );
+        }
     }
 }

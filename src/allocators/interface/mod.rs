@@ -188,6 +188,10 @@ pub trait Allocator: Send + Sync {
         Err(Error::Unsupported("streams of another device"))
     }
 
+    /// Notes, after a free, that `stream` may begin a capture unannounced whose memory comes from the driver.
+    #[doc(hidden)]
+    fn expect_capture(&self, _stream: Stream) {}
+
     /// Changes the rules of a private pool that has a user.
     #[doc(hidden)]
     fn change_pool_rules(&self, _id: PoolId, _change: &dyn Fn(&mut PoolRules)) -> Result<()> {

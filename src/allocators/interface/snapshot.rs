@@ -10,6 +10,10 @@ use crate::device::PageHandle;
 pub struct Snapshot {
     /// The device's ordinal.
     pub device: usize,
+    /// The device's size; 0 if the allocator does not say.
+    pub device_bytes: u64,
+    /// The allocator's settings, as [`Config`](crate::Config) displays them.
+    pub settings: String,
     /// By address.
     pub segments: Vec<SegmentSnapshot>,
 }

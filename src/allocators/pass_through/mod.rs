@@ -56,11 +56,13 @@ struct State {
 impl PassThrough {
     /// An allocator for the GPU with this ordinal. Of the settings, only the memory limits and `check_streams` apply.
     pub fn cuda(ordinal: usize, config: Config) -> Result<Self> {
+        config.warn_of_tools();
         Self::new(Arc::new(CudaDevice::open(ordinal)?), config)
     }
 
     /// An allocator for a simulated GPU.
     pub fn simulated(device: &SimDevice, config: Config) -> Result<Self> {
+        config.warn_of_tools();
         Self::new(Arc::new(device.clone()), config)
     }
 
@@ -272,7 +274,12 @@ impl Allocator for PassThrough {
     fn snapshot(&self) -> Snapshot {
         let segments =
             self.state.lock().books.blocks().map(|(address, block)| block.segment(address)).collect();
-        Snapshot { device: self.device.ordinal(), segments }
+        Snapshot {
+            device: self.device.ordinal(),
+            device_bytes: self.total_bytes,
+            segments,
+            ..Snapshot::default()
+        }
     }
 
     fn set_memory_fraction(&self, fraction: f64) -> Result<()> {

@@ -12,8 +12,8 @@ use super::{inspect, invariants, pins};
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, Issuer, MappedPage, Observer, Observers, PoolId, PoolMemory, PoolRules, PoolScope,
-    REQUEST_BYTES_MAX, Snapshot, Stats,
+    Allocation, Allocator, Issuer, MappedPage, MemoryEvent, Observer, Observers, PoolId, PoolMemory,
+    PoolRules, PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
 };
 use crate::device::{CudaDevice, Device, SimDevice, Stream};
 use crate::support::sync::MutexGuard;
@@ -30,11 +30,13 @@ pub struct Pool {
 impl Pool {
     /// A pool on the primary context of a GPU. Most programs want the process-wide one: see [`crate::global`].
     pub fn cuda(ordinal: usize, config: Config) -> Result<Self> {
+        config.warn_of_tools();
         Self::new(Arc::new(CudaDevice::open(ordinal)?), config)
     }
 
     /// A pool on a simulated device.
     pub fn simulated(device: &SimDevice, config: Config) -> Result<Self> {
+        config.warn_of_tools();
         Self::new(Arc::new(device.clone()), config)
     }
 
@@ -138,7 +140,15 @@ impl Allocator for Pool {
         Ok(())
     }
 
+    fn expect_capture(&self, stream: Stream) {
+        self.shared.books().expect_capture(stream);
+    }
+
     fn empty_cache(&self) -> Result<()> {
+        let mut books = self.shared.books();
+        books.announcer.note(MemoryEvent::EMPTY_CACHE);
+        books.announcer.tell();
+        drop(books);
         Ok(Turn::take(&self.shared).empty(&Release::EVERYTHING)?)
     }
 

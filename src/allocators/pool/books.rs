@@ -440,6 +440,17 @@ impl Books {
         self.private.expects_capture(&self.order) || self.order.any_is_capturing()
     }
 
+    /// A capturing stream cannot be waited for, so only an earlier fence lets its idle memory go during the
+    /// capture. That is worth an event once the cache is large beside what the driver has left.
+    pub fn expect_capture(&mut self, handle: Stream) {
+        let held_bytes = self.held_bytes();
+        let idle_bytes = held_bytes.saturating_sub(self.budget.active_bytes());
+        if idle_bytes > self.budget.capacity_bytes().saturating_sub(held_bytes) / 2 {
+            let stream = self.resolve(self.order.key(handle));
+            self.order.has_passed(stream, self.order.now());
+        }
+    }
+
     pub fn add_barrier(&mut self, named: Option<StreamId>) {
         self.order.add_barrier(named, !self.private.expects_capture(&self.order));
         let now = self.order.now();

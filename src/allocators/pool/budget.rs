@@ -122,6 +122,10 @@ impl Budget {
         self.active_bytes -= bytes;
     }
 
+    pub fn active_bytes(&self) -> u64 {
+        self.active_bytes
+    }
+
     pub fn ceiling_bytes(&self) -> u64 {
         self.ceiling_bytes
     }

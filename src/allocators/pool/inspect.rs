@@ -143,7 +143,8 @@ pub fn snapshot(books: &Books) -> Snapshot {
         }
     }
     segments.sort_unstable_by_key(|segment| segment.address);
-    Snapshot { device: books.device.ordinal(), segments }
+    let (device_bytes, settings) = (books.budget.device_bytes(), books.config.without_tools().to_string());
+    Snapshot { device: books.device.ordinal(), device_bytes, settings, segments }
 }
 
 pub fn segment_of(books: &Books, address: u64) -> Option<Range<u64>> {

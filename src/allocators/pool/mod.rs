@@ -32,5 +32,4 @@ mod tally;
 mod windows;
 
 pub use api::Pool;
-pub(crate) use order::StreamKey;
 pub(crate) use order::this_thread;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstreamCaptureStatus};
 use cudarc::driver::{
@@ -14,8 +15,7 @@ use cudarc::driver::{
 use super::errors::{check_primary, failed};
 use super::{capture, streams};
 use crate::allocators::error::{Error, Result};
-use crate::allocators::interface::Allocation;
-use crate::allocators::pool::StreamKey;
+use crate::allocators::interface::{Allocation, SMALL_BYTES_MAX};
 use crate::device::Stream;
 use crate::front_ends::global::{self, global};
 use crate::front_ends::room::{begin_driver_capture, end_driver_capture};
@@ -43,7 +43,9 @@ pub struct PoolBuffer<T> {
 
 struct Block {
     address: u64,
-    home: StreamKey,
+    home: Stream,
+    /// For the per-thread stream, the thread whose stream that was.
+    home_thread: Option<ThreadId>,
 }
 
 impl<T: DeviceRepr> PoolBuffer<T> {
@@ -67,7 +69,8 @@ impl<T: DeviceRepr> PoolBuffer<T> {
         let mut slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, len) });
         // New events order nothing. Recording a write makes any other stream wait for the block's last user.
         drop(slice.device_ptr_mut(stream));
-        Ok(Self { slice, block: Some(Block { address, home: StreamKey::here(home, 0) }) })
+        let home_thread = (home == Stream::PER_THREAD).then(|| thread::current().id());
+        Ok(Self { slice, block: Some(Block { address, home, home_thread }) })
     }
 
     /// A pooled copy, on the same stream.
@@ -174,8 +177,8 @@ impl<T> PoolBuffer<T> {
     /// To cudarc the per-thread stream is one stream, so it sees no need for events when a buffer changes
     /// threads. Every access therefore passes here.
     fn note_thread(&self) {
-        if let Some(block) = &self.block
-            && block.home != StreamKey::here(block.home.handle, 0)
+        if let Some(Block { home_thread: Some(home_thread), .. }) = self.block
+            && home_thread != thread::current().id()
         {
             self.slice.context().record_err(self.record(Stream::PER_THREAD).map_err(Into::into));
         }
@@ -205,7 +208,7 @@ impl<T> Drop for PoolBuffer<T> {
         let Some(block) = &self.block else { return };
         // After a fork, even destroying the slice's events would be a driver call too many.
         let Ok(allocator) = global(slice.ordinal()) else { return std::mem::forget(slice) };
-        let stream = slice.stream().clone();
+        let (stream, bytes) = (slice.stream().clone(), slice.num_bytes() as u64);
         let context = stream.context();
         // `leak` orders the buffer's stream after its use on others, but skips that if an error is parked.
         let parked = context.check_err();
@@ -213,6 +216,9 @@ impl<T> Drop for PoolBuffer<T> {
         // A block that could not be ordered is lost, which is better than reused too soon.
         let freed = context.check_err().and_then(|()| Ok(allocator.free(Allocation::at(block.address))?));
         context.record_err(parked.and(freed));
+        if bytes > SMALL_BYTES_MAX && block.home != Stream::LEGACY {
+            allocator.expect_capture(block.home);
+        }
     }
 }
 

@@ -111,7 +111,7 @@ impl Allocator for PytorchModel {
                 blocks: run.iter().map(|block| block_snapshot(block, stream)).collect(),
             }
         });
-        Snapshot { device: cache.device.ordinal(), segments: segments.collect() }
+        Snapshot { device: cache.device.ordinal(), segments: segments.collect(), ..Snapshot::default() }
     }
 
     fn set_memory_fraction(&self, fraction: f64) -> Result<()> {

@@ -69,10 +69,10 @@ fn replay_with(trace: &Trace, history: &DeviceTrace, setup: &Setup, watch: Watch
             };
         }
     }
-    let (device, config) = (setup.new_device(), setup.config.clone());
+    let (device, config) = (setup.new_device(), setup.config.without_tools());
     match setup.policy {
         Policy::Cudapool if config.spills() => {
-            let pool = Spill::simulated(Pool::simulated(&device, config)?, &device, &setup.config)?;
+            let pool = Spill::simulated(Pool::simulated(&device, config.clone())?, &device, &config)?;
             Player::new(&pool, &device, history, setup, watch).play()
         }
         Policy::Cudapool => {

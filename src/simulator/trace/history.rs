@@ -44,6 +44,8 @@ impl Trace {
 pub struct DeviceTrace {
     /// The device's number.
     pub ordinal: usize,
+    /// Its size. Only our own recordings say.
+    pub device_bytes: Option<u64>,
     /// Oldest first.
     pub events: Vec<Event>,
     /// Every allocation that was ever live: those older than the history, and one for each `Alloc`.

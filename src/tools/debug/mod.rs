@@ -319,6 +319,7 @@ impl Allocator for DebugAllocator {
         fn retain_pool(id: PoolId, memory: PoolMemory) -> Result<()>;
         fn release_pool(id: PoolId) -> Result<()>;
         fn pool_users(id: PoolId) -> usize;
+        fn expect_capture(stream: Stream);
         fn unpin(addresses: Range<u64>) -> Result<()>;
         fn enable_peer_access(peer: usize) -> Result<()>;
         fn segment_of(address: u64) -> Option<Range<u64>>;

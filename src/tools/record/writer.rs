@@ -37,9 +37,17 @@ fn snapshot(recordings: &[Recording]) -> Value<'_> {
         let of_device = recordings.iter().filter(move |recording| recording.snapshot.device == device);
         Value::list(of_device.flat_map(|recording| &recording.history).map(entry))
     });
+    let sizes = (0..devices).map(move |device| {
+        let of_device = recordings.iter().find(|recording| recording.snapshot.device == device);
+        Value::Int(of_device.map_or(0, |recording| recording.snapshot.device_bytes))
+    });
+    // The devices of a process share their settings.
+    let settings = recordings.first().map_or("", |recording| &recording.snapshot.settings);
     Value::Dict(vec![
         ("segments", Value::list(segments)),
         ("device_traces", Value::list(traces)),
+        ("device_bytes", Value::list(sizes)),
+        ("allocator_settings", Value::Dict(vec![("PYTORCH_CUDA_ALLOC_CONF", Value::Text(settings))])),
         ("allocator", Value::Text(concat!("cudapool ", env!("CARGO_PKG_VERSION")))),
     ])
 }

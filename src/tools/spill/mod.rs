@@ -368,6 +368,7 @@ impl<A: Allocator> Allocator for Spill<A> {
         fn set_memory_fraction(fraction: f64) -> Result<()>;
         fn retain_pool(id: PoolId, memory: PoolMemory) -> Result<()>;
         fn pool_users(id: PoolId) -> usize;
+        fn expect_capture(stream: Stream);
         fn allocate_at(address: u64, bytes: u64) -> Result<Allocation>;
         fn reconfigure(config: &Config) -> Result<()>;
         fn change_pool_rules(id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()>;

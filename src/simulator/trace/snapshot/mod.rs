@@ -48,6 +48,11 @@ pub fn convert(document: &Document) -> ReadResult<Trace> {
         reader.devices.into_values().map(Linker::finish).collect::<ReadResult<_>>()?;
     let writer = top.as_ref().and_then(|top| top.text(Key::Allocator));
     let is_from_cudapool = writer.is_some_and(|writer| writer.starts_with("cudapool"));
+    let sizes = top.as_ref().and_then(|top| top.list(Key::DeviceBytes).ok()).unwrap_or_default();
+    for device in &mut devices {
+        device.device_bytes =
+            sizes.get(device.ordinal).and_then(|&size| document.unsigned(size)).filter(|&size| size > 0);
+    }
     let annotations =
         top.as_ref().and_then(|top| top.list(Key::ExternalAnnotations).ok()).unwrap_or_default();
     let step_ends_us = step_ends_us(annotations.iter().filter_map(|&value| {

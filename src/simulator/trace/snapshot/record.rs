@@ -34,6 +34,7 @@ keys! {
     AllocatorSettings = "allocator_settings",
     Blocks = "blocks",
     Device = "device",
+    DeviceBytes = "device_bytes",
     DeviceFree = "device_free",
     DeviceTraces = "device_traces",
     ExpandableSegments = "expandable_segments",
