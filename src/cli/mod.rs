@@ -16,8 +16,10 @@ mod replay_options;
 mod report;
 #[cfg(unix)]
 mod run;
+#[cfg(unix)]
 mod run_summary;
 mod simulate;
+#[cfg(unix)]
 mod supervisor;
 mod tune;
 
