@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
+use rustc_hash::FxHashMap;
 
 use super::lines::{Line, Writer, without_prefix};
 use super::phrase::{Phrase, Text, Values};
@@ -12,8 +13,10 @@ use super::wordings::{HEDGES, Library, Meaning, WORDINGS};
 
 /// How much text after its line a wording may take: one phrase, and one with further phrases.
 const REACH_BYTES: [usize; 2] = [200, 1200];
-/// No anchor is longer.
-const ANCHOR_BYTES_MAX: usize = 80;
+/// How much of the next line the first words of a phrase may take.
+const WRAPPED_BYTES_MAX: usize = 80;
+/// A fact about the job that a log repeats at every step is looked at this often.
+const CLUE_HITS_MAX: usize = 1000;
 /// How far before a phrase a hedge may end: a variable's name fits between.
 const HEDGE_BYTES_MAX: usize = 28;
 /// These bound the work for one line.
@@ -30,7 +33,9 @@ struct Table {
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
     let phrases: Vec<Vec<Phrase>> =
         WORDINGS.iter().map(|row| row.2.iter().map(|written| Phrase::new(written)).collect()).collect();
-    let anchors = AhoCorasick::new(phrases.iter().map(|row| row[0].anchor())).expect("the table is small");
+    let anchors = phrases.iter().map(|row| row[0].anchor());
+    let anchors =
+        AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).build(anchors).expect("the table is small");
     Table { phrases, anchors }
 });
 
@@ -65,6 +70,7 @@ pub(super) struct Scanner {
     /// A line is searched once the next is known, since its last words may go on there.
     previous: Option<Line>,
     watches: Vec<Watch>,
+    clue_hits: FxHashMap<usize, usize>,
     /// Each library that the log names, the latest last.
     pub named: Vec<Library>,
 }
@@ -91,7 +97,7 @@ impl Scanner {
         let Some(line) = self.previous.take() else { return };
         let own_bytes = line.squashed.0.len();
         let mut joined = line.squashed.clone();
-        joined.push_line(start_of(without_prefix(next, &line.plain), 2 * ANCHOR_BYTES_MAX));
+        joined.push_line(start_of(without_prefix(next, &line.plain), WRAPPED_BYTES_MAX));
         let mut hits = Vec::new();
         for hit in TABLE.anchors.find_overlapping_iter(&joined.0).filter(|hit| hit.start() < own_bytes) {
             let row = hit.pattern().as_usize();
@@ -103,7 +109,9 @@ impl Scanner {
                 self.named.retain(|&other| other != library);
                 self.named.push(library);
             } else if hits.len() < HITS_MAX {
-                hits.push((row, hit.start()));
+                let count = self.clue_hits.entry(row).or_default();
+                *count += usize::from(matches!(meaning, Meaning::Shows(_)));
+                hits.extend((*count <= CLUE_HITS_MAX).then_some((row, hit.start())));
             }
         }
         hits.sort_unstable();
@@ -142,13 +150,16 @@ impl Watch {
         for &(row, at) in &self.hits {
             let (library, meaning, _) = WORDINGS[row];
             let is_event = !matches!(meaning, Meaning::Shows(_) | Meaning::Release | Meaning::Detail);
+            if is_event && has_event {
+                continue;
+            }
             let (first, further) = TABLE.phrases[row].split_first().expect("a row has a phrase");
             // Loose words count only near each other.
             let reach_bytes =
                 if meaning == Meaning::Vague { first.anchor().len() + 40 } else { REACH_BYTES[1] };
             let text = Text { letters: start_of(whole.letters, at + reach_bytes), ..whole };
             let mut values = Values::default();
-            let Some(end) = first.match_at(text, at, &mut values).filter(|_| !(is_event && has_event)) else {
+            let Some(end) = first.match_at(text, at, &mut values) else {
                 continue;
             };
             if matches!(meaning, Meaning::Bare | Meaning::Vague | Meaning::Shows(_))
