@@ -1,9 +1,10 @@
 """Builds the library and the command with cargo, and puts them in the wheel."""
 
 import json
+import os
+import platform
 import shutil
 import subprocess
-import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,15 @@ _SHIPPED = {
     "libcudapool.so": "libcudapool.so",
     "libcudapool_forwarding.so": "forwarding/libcuda.so",
 }
+# The oldest glibc that the wheel is to run on, which takes zig as the linker. `build-wheel` sets it.
+_GLIBC = os.environ.get("CUDAPOOL_GLIBC")
 
 
 class CargoHook(BuildHookInterface[BuilderConfig]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         # Nothing links to Python, so one wheel serves every version of it.
-        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        system = f"manylinux_{_GLIBC}" if _GLIBC else "linux"
+        build_data["tag"] = f"py3-none-{system}_{platform.machine()}".replace(".", "_")
         build_data["pure_python"] = False
         for file in self._build():
             if version == "editable":
@@ -35,7 +39,8 @@ class CargoHook(BuildHookInterface[BuilderConfig]):
     def _build(self) -> list[Path]:
         if not shutil.which("cargo"):
             raise RuntimeError("Building cudapool needs Rust, and `cargo` was not found. See https://rustup.rs.")
-        command = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
+        build = ["zigbuild", f"--target={platform.machine()}-unknown-linux-gnu.{_GLIBC}"] if _GLIBC else ["build"]
+        command = ["cargo", *build, "--release", "--locked", "--message-format=json-render-diagnostics"]
         output = subprocess.run(command, cwd=self.root, check=True, stdout=subprocess.PIPE, text=True).stdout
         files = [Path(name) for line in output.splitlines() for name in json.loads(line).get("filenames", ())]
         return [file for file in files if file.name in _SHIPPED]
