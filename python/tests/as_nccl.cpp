@@ -1,4 +1,5 @@
 // Asks PyTorch what its NCCL process groups ask, for test_frameworks.py.
+#define PYTORCH_C10_DRIVER_API_SUPPORTED  // as in PyTorch's own build
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 

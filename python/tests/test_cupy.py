@@ -43,7 +43,6 @@ RUNTIME = {
     "streamBeginCapture": lambda stream, *_: call("cudaStreamBeginCapture", c_void_p(stream), 2),
     "streamEndCapture": lambda stream, _: call("cudaStreamEndCapture", c_void_p(stream), ctypes.byref(c_void_p())) or 0,
     "graphInstantiate": lambda *_: 0,
-    "deviceCanAccessPeer": lambda *_: 1,
     "memcpy": copy,
 }
 C_TYPES = {"int": c_int, "unsigned int": c_uint, "intptr_t": c_ssize_t, "size_t": c_size_t, "PyObject *": py_object}
@@ -142,6 +141,7 @@ def test_beside_cupy_a_silent_reader_is_waited_for_with_no_event_that_could_spoi
 @in_own_process()
 def test_a_device_reaches_the_arrays_of_another():
     cupy = start_cupy()
+    cupy.cuda.runtime.deviceCanAccessPeer = lambda *_: 1
     near = cupy.empty(MIB, "uint8")
     call("cudaSetDevice", 1)
     far = cupy.empty(MIB, "uint8")

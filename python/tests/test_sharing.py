@@ -19,7 +19,7 @@ def marked(size):
 
 
 def read_and_answer(requests):
-    tensors = requests.get(timeout=60)
+    tensors = requests.get(timeout=20)
     for tensor in tensors:
         assert tensor[:3].tolist() + tensor[-3:].tolist() == [1, 2, 3, 4, 5, 6]
         tensor[-3:] = torch.tensor([7, 8, 9], dtype=torch.uint8)

@@ -40,6 +40,7 @@ mod process;
 mod runtime;
 mod sharing;
 mod streams;
+mod triton;
 
 use machine::Status;
 

@@ -93,6 +93,9 @@ export! {
     }
     fn cuMemCreate(page: *mut u64, bytes: u64, properties: &PageProperties, flags: u64) {
         require(properties.kind == PINNED && flags == 0 && (properties.is_for_rdma == 0 || *HAS_RDMA))?;
+        if properties.handle_types & !BY_DESCRIPTOR != 0 {
+            return Err(code::NOT_SUPPORTED);
+        }
         if properties.location.is_host() {
             return give(page, memory_call(|machine| machine.create_host_page(current_or_first(), bytes))?);
         }

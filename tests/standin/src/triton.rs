@@ -1,0 +1,28 @@
+//! What Triton and `torch.compile` need in order to load and launch their kernels, which compute nothing here.
+
+use crate::contexts::current;
+use crate::graphs::enqueue;
+use crate::machine::code;
+use crate::process::with;
+use crate::{TOKEN, give};
+
+const MAX_THREADS_PER_BLOCK: u32 = 0;
+const DEVICE_POINTER: u32 = 3;
+
+export! {
+    fn cuModuleLoad(module: *mut usize) { current().and_then(|_| give(module, TOKEN)) }
+    fn cuFuncGetAttribute(value: *mut i32, number: u32) {
+        give(value, if number == MAX_THREADS_PER_BLOCK { 1024 } else { 0 })
+    }
+    fn cuFuncSetAttribute() { Ok(()) }
+    fn cuFuncSetCacheConfig() { Ok(()) }
+    fn cuCtxGetLimit(value: *mut usize) { give(value, 0) }
+    fn cuCtxSetLimit() { Ok(()) }
+    // Launchers ask this of every tensor, so one with no memory behind it fails the launch.
+    fn cuPointerGetAttribute(value: *mut u64, number: u32, address: u64) {
+        let mapping = with(|machine| machine.mapping_at(address)).filter(|_| number == DEVICE_POINTER);
+        mapping.ok_or(code::INVALID_VALUE).and_then(|_| give(value, address))
+    }
+    // The fifth word of `CUlaunchConfig` is the stream.
+    fn cuLaunchKernelEx(configuration: &[usize; 5]) { enqueue(configuration[4], || Ok(())) }
+}
