@@ -142,7 +142,8 @@ enum cudapool_status cudapool_host_free(void *pointer);
 // Gives all idle pinned memory back, waiting for copies if need be.
 enum cudapool_status cudapool_host_empty_cache(void);
 
-// cudapool_get_stats for pinned memory. A freed block counts as allocated until its copies have finished.
+// cudapool_get_stats for pinned memory. A freed block counts as allocated until its copies have finished, and
+// requested sizes are the rounded ones.
 enum cudapool_status cudapool_host_get_stats(struct cudapool_stats *stats, size_t size);
 
 // Allocates uninitialised memory on `device`, aligned to 256 bytes, for use on `stream`.

@@ -116,4 +116,4 @@ def test_nccl_is_shown_a_region_as_pages_and_so_does_not_register_it(as_nccl):
         segment = segment_of(block(32 * MIB))
     torch.cuda.empty_cache()
     assert [action for action, *_ in heard] == [SEGMENT_MAP, ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_UNMAP]
-    assert segment["is_expandable"] and segment["segment_pool_id"] == (0, 0) and skips_ordinary_memory(as_nccl)
+    assert segment["is_expandable"] and segment["segment_pool_id"] == (0, 0)

@@ -155,6 +155,7 @@ def test_reuse_waits_for_copies():
 
 @with_host_pool
 def test_the_data_loader_pins_from_the_pool():
+    torch.cuda.init()
     rows = torch.arange(64.0).reshape(16, 4)
     for workers in (0, 1):
         batches = list(torch.utils.data.DataLoader(rows, batch_size=4, pin_memory=True, num_workers=workers))

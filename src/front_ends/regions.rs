@@ -61,7 +61,6 @@ pub(crate) fn holds(device: usize, address: u64) -> bool {
 }
 
 /// The pages behind a live block, if it is a region's.
-#[cfg_attr(not(unix), expect(dead_code))]
 pub(crate) fn export(device: usize, addresses: Range<u64>) -> Result<Option<Export>> {
     REGIONS.get().map_or(Ok(None), |regions| regions.export(device, addresses))
 }

@@ -18,7 +18,7 @@ use crate::allocators::pool::Pool;
 use crate::device::{HostAccess, Stream};
 
 /// Sizes are rounded up by at most 1/32, so that buffers of nearly one size share blocks.
-const SIZES_PER_DOUBLING: u32 = 32;
+const SIZES_PER_DOUBLING: u64 = 32;
 /// A miss gives idle memory back if the pool would otherwise hold this share more than its blocks ever came to.
 /// With the rounding, that is under 5%.
 const SLACK_DIVISOR: u64 = 64;
@@ -30,7 +30,8 @@ const REPINS_MAX: u64 = 4;
 pub struct HostPool {
     /// Dropped first: it waits for the copies.
     uses: Mutex<Uses>,
-    /// Mirrors `uses`, so that an allocation with no free pending takes no lock but the pool's.
+    /// These two mirror `uses`, so that while no copy is about, a call takes no lock but the pool's.
+    has_recorded: AtomicBool,
     has_pending: AtomicBool,
     blocks: Pool,
     memory: Arc<PinnedMemory>,
@@ -54,14 +55,11 @@ impl HostPool {
         let memory =
             PinnedMemory { gpu: gpu.clone(), may_grow: AtomicBool::new(false), times: Mutex::default() };
         let memory = Arc::new(memory);
-        let config = Config {
-            expandable_segments: Some(false),
-            roundup_divisions: [SIZES_PER_DOUBLING; 16],
-            segments_fit_blocks: true,
-            ..Config::default()
-        };
+        let config =
+            Config { expandable_segments: Some(false), segments_fit_blocks: true, ..Config::default() };
         Ok(Self {
             uses: Mutex::new(Uses::new(gpu)),
+            has_recorded: AtomicBool::new(false),
             has_pending: AtomicBool::new(false),
             blocks: Pool::new(memory.clone(), config)?,
             memory,
@@ -70,16 +68,24 @@ impl HostPool {
     }
 
     /// The address of uninitialised memory that no work uses; 0 for size 0.
+    #[inline]
     pub fn allocate(&self, bytes: u64) -> Result<u64> {
         if self.has_pending.load(Ordering::Relaxed) {
             self.with_uses(|uses, idle| uses.poll_oldest(idle));
         }
-        self.take(bytes).or_else(|_| self.miss(bytes))
+        // Not by `roundup_power2_divisions`, which would keep the pool off its fastest path.
+        let step_bytes = ((1 << bytes.max(1).ilog2()) / SIZES_PER_DOUBLING).max(1);
+        let block_bytes = bytes.checked_next_multiple_of(step_bytes).unwrap_or(bytes);
+        self.take(block_bytes).or_else(|_| self.miss(block_bytes)).map_err(|error| match error {
+            Error::OutOfMemory(_) => Error::HostOutOfMemory(bytes),
+            error => error,
+        })
     }
 
     /// Frees a block behind the work queued so far on the streams recorded for it.
+    #[inline]
     pub fn free(&self, address: u64) -> Result<()> {
-        if self.with_uses(|uses, _| uses.free(address))? {
+        if !self.has_recorded.load(Ordering::Relaxed) || self.with_uses(|uses, _| uses.free(address))? {
             self.blocks.free(Allocation::at(address))
         } else {
             Ok(())
@@ -96,7 +102,7 @@ impl HostPool {
         graph: Option<PoolId>,
     ) -> Result<()> {
         self.blocks.block_bytes(address).ok_or(Error::UnknownAddress(address))?;
-        self.uses.lock().record(address, ordinal, stream, graph)
+        self.with_uses(|uses, _| uses.record(address, ordinal, stream, graph))
     }
 
     /// No memory goes back to the driver until the matching [`end_capture`](Self::end_capture).
@@ -126,7 +132,7 @@ impl HostPool {
         self.blocks.empty_cache()
     }
 
-    /// A freed block counts as allocated until its copies have finished.
+    /// A freed block counts as allocated until its copies have finished, and requested sizes are the rounded ones.
     pub fn stats(&self) -> Stats {
         self.with_uses(|uses, idle| uses.poll_all(idle));
         self.blocks.stats()
@@ -178,9 +184,7 @@ impl HostPool {
         };
         self.memory.may_grow.store(false, Ordering::Relaxed);
         growth.peak_bytes = growth.peak_bytes.max(self.blocks.stats().allocated_bytes.large.current);
-        outcome.map_err(|error| {
-            if matches!(error, Error::OutOfMemory(_)) { Error::HostOutOfMemory(bytes) } else { error }
-        })
+        outcome
     }
 
     /// Gives idle segments back, which are all too small, if growing by `bytes` beside them would hold too much.
@@ -220,6 +224,7 @@ impl HostPool {
         let mut uses = self.uses.lock();
         // To the pool the block is live, so its free cannot fail.
         let result = act(&mut uses, &|address| _ = self.blocks.free(Allocation::at(address)));
+        self.has_recorded.store(uses.has_blocks(), Ordering::Relaxed);
         self.has_pending.store(uses.has_pending(), Ordering::Relaxed);
         result
     }

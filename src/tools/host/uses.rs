@@ -98,6 +98,10 @@ impl Uses {
         Ok(self.forget_if_idle(address))
     }
 
+    pub fn has_blocks(&self) -> bool {
+        !self.blocks.is_empty()
+    }
+
     pub fn has_pending(&self) -> bool {
         !self.pending.is_empty()
     }

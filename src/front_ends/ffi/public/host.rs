@@ -54,7 +54,8 @@ pub extern "C" fn cudapool_host_empty_cache() -> cudapool_status {
     status(host::empty_pinned_cache)
 }
 
-/// cudapool_get_stats for pinned memory. A freed block counts as allocated until its copies have finished.
+/// cudapool_get_stats for pinned memory. A freed block counts as allocated until its copies have finished, and
+/// requested sizes are the rounded ones.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cudapool_host_get_stats(stats: *mut cudapool_stats, size: usize) -> cudapool_status {
     // SAFETY: the caller gives `size` writable bytes.
