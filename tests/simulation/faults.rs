@@ -31,6 +31,19 @@ fn scenario(settings: &str, is_pass_through: bool) -> Program {
     Program { setup, operations }
 }
 
+/// Pages pass to a second stream behind its wait, and then to a capture, during which the host waits on events.
+fn waits() -> Program {
+    use Operation::*;
+    let allocate = |stream, mib| Allocate { stream, bytes: mib * MIB };
+    let capture = Capture { stream: 4, shared_pool: None, is_announced: true };
+    #[rustfmt::skip]
+    let operations = vec![
+        SetLag { ticks: u64::MAX }, allocate(0, 36), allocate(4, 1), ReadUnrecorded { buffer: 0, stream: 4, frees: true },
+        allocate(4, 36), Free { buffer: 1 }, capture, allocate(4, 40), capture,
+    ];
+    Program { operations, ..scenario("max_waste:0", false) }
+}
+
 /// Returns how often each kind of call is made when none fails.
 fn fail_each_call(program: &Program) -> [u64; Call::ALL.len()] {
     let clean = program.run_in(World::new(&program.setup));
@@ -58,10 +71,15 @@ fn fail_each_call(program: &Program) -> [u64; Call::ALL.len()] {
 
 #[test]
 fn every_call_may_fail_at_every_point() {
-    let pools = ["", "expandable_segments:False", "garbage_collection_threshold:0.5", "check_streams:True"];
+    let pools = [
+        "",
+        "expandable_segments:False",
+        "garbage_collection_threshold:0.5,share_streams:False",
+        "check_streams:True",
+    ];
     let mut as_under_pytorch = scenario("", false);
     as_under_pytorch.setup.captures_are_announced = true;
-    let others = [scenario("share_streams:False", false), scenario("", true), as_under_pytorch];
+    let others = [scenario("", true), as_under_pytorch, waits()];
     let mut failed = HashSet::new();
     for program in pools.map(|settings| scenario(settings, false)).into_iter().chain(others) {
         let counts = fail_each_call(&program);
