@@ -244,6 +244,10 @@ impl World {
         pool.id
     }
 
+    pub(super) fn is_being_captured_into(&self, id: PoolId) -> bool {
+        self.gpus.iter().flat_map(|gpu| &gpu.scope).any(|scope| scope.pool == id && scope.origin.is_some())
+    }
+
     pub(super) fn note_private_free(&mut self, id: PoolId, addresses: Range<u64>) {
         if let Some(pool) = self.pools.iter_mut().find(|pool| pool.id == id && pool.yields) {
             pool.blocks.retain(|block| block.addresses != addresses);

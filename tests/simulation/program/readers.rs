@@ -21,7 +21,8 @@ impl World {
         let reader = self.pick_lane_where(stream, |lane| {
             lane.device == buffer.device && !lane.is_capturing && (lane.is_known || covers_silent_readers)
         });
-        let Some(reader) = reader.filter(|_| !self.is_in_open_capture(buffer)) else { return };
+        // A capture cannot wait for the reader, and the device checks captured work as if it ran at once.
+        let Some(reader) = reader.filter(|_| !self.is_being_captured_into(buffer.pool)) else { return };
         log!(self, "  {:#x} on lane {reader}", buffer.allocation.address());
         let (device, handle) = (&self.gpus[buffer.device].device, self.lanes[reader].handle);
         device.use_buffer(buffer.allocation.address(), handle);
