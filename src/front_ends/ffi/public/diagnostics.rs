@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use super::cudapool_status;
 use crate::allocators::error::Error;
 use crate::front_ends::ffi::boundary::{not_null, ordinal, status};
+use crate::front_ends::global::{check_memory, recorder};
 use crate::tools::record::replace_tag;
 
 /// Labels this thread's later allocations in snapshots, leak reports and memory checks. NULL or "" ends that.
@@ -24,7 +25,7 @@ pub unsafe extern "C" fn cudapool_write_snapshot(device: c_int, path: *const c_c
         not_null(path, "path")?;
         // SAFETY: the caller gives a C string.
         let path = OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes());
-        let written = crate::recorder(ordinal(device)?)?.write_snapshot(path);
+        let written = recorder(ordinal(device)?)?.write_snapshot(path);
         written.map_err(|error| Error::InvalidArgument(error.to_string()))
     })
 }
@@ -35,7 +36,7 @@ pub unsafe extern "C" fn cudapool_write_snapshot(device: c_int, path: *const c_c
 pub unsafe extern "C" fn cudapool_check_memory(device: c_int, faults: *mut usize) -> cudapool_status {
     status(|| {
         not_null(faults, "faults")?;
-        let found = crate::check_memory(ordinal(device)?)?.len();
+        let found = check_memory(ordinal(device)?)?.len();
         // SAFETY: the caller gives a writable place.
         unsafe { faults.write(found) };
         Ok(())
