@@ -78,7 +78,7 @@ impl Simulation {
     /// Replays the workload on the device, and on a dozen others in search of the smallest.
     ///
     /// # Errors
-    /// [`Error::BrokenRule`] if the allocator, on any of those devices, hands out memory that is unmapped,
+    /// [`Error::BrokenRule`] if an outside allocator, on any of those devices, hands out memory that is unmapped,
     /// misaligned or in use, reuses or unmaps memory ahead of queued work, or misuses the driver.
     pub fn score(&self, contender: &Contender) -> Result<Score, Error> {
         let capacity_bytes = self.setup.capacity_bytes.unwrap_or(card_bytes(self.workload.peak_live_bytes()));
@@ -86,9 +86,8 @@ impl Simulation {
             let [given, most] = [capacity_bytes, CAPACITY_BYTES_MAX].map(Bytes);
             return Err(Error::input(format!("a simulated device has from 1 MiB to {most}, not {given}")));
         }
-        let outcome = self.replay(contender, capacity_bytes, true)?;
-        // The built-in allocators are tested on tight devices, and checking them here would only cost time.
-        let attempt = |bytes| self.replay(contender, bytes, !contender.is_built_in);
+        let attempt = |bytes| self.replay(contender, bytes);
+        let outcome = attempt(capacity_bytes)?;
         let smallest_device_bytes =
             bisect_device(&attempt(ROOMY_BYTES)?, |bytes| Ok(attempt(bytes)?.fits()))?;
         Ok(Score {
@@ -104,12 +103,9 @@ impl Simulation {
         })
     }
 
-    fn replay(
-        &self,
-        contender: &Contender,
-        capacity_bytes: u64,
-        checks_buffers: bool,
-    ) -> Result<Outcome, Error> {
+    fn replay(&self, contender: &Contender, capacity_bytes: u64) -> Result<Outcome, Error> {
+        // The built-in allocators have tests of their own, and checking them here would only cost time.
+        let checks_buffers = !contender.is_built_in;
         match contender.replay(&self.workload, &Setup { checks_buffers, ..self.setup.on(capacity_bytes) }) {
             Ok(Outcome { broken_rule: Some(broken), .. }) => {
                 Err(Error::BrokenRule { contender: contender.to_string(), broken })

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use cudapool::simulator::{self, Contender, Simulation, Workload};
+use cudapool::simulator::{Contender, Simulation, Workload};
 use cudapool::{Allocator, Config, OwnedAllocation, Pool, Pooled, Recorder, SimDevice, Stream};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
