@@ -1,6 +1,6 @@
 //! Shortened programs that once failed.
 
-use cudapool::internal::MIB;
+use cudapool::internal::{Call, MIB};
 
 use crate::program::Operation::*;
 use crate::program::{Operation, Program};
@@ -42,5 +42,19 @@ fn an_unrecorded_reader_is_waited_for_before_its_block_serves_another_stream() {
             SynchronizeStream { stream: 0 },
         ];
         run(settings, read_and_free.into_iter().chain([Allocate { stream: 1, bytes: 60 * MIB }]));
+    }
+}
+
+/// The pool takes it for a new stream at its next call, but the block may be used on it right up to the free.
+#[test]
+fn a_recorded_stream_of_unknown_id_is_still_waited_for_after_a_wait_for_the_device() {
+    let (allocate, record) = (Allocate { stream: 0, bytes: MIB }, UseElsewhere { buffer: 0, stream: 4 });
+    let fault = Fault { device: 0, call: Call::StreamId, calls_to_spare: 0, is_starvation: false };
+    let (check, capture) =
+        (CheckStream { stream: 4 }, Capture { stream: 4, shared_pool: None, is_announced: true });
+    let wait = [Allocate { stream: 4, bytes: 1 }, Free { buffer: 1 }, EmptyCache { device: 0 }];
+    // The driver fails to say, or cannot be asked during a capture.
+    for start in [vec![allocate, fault, check, record], vec![allocate, record, capture, check, capture]] {
+        run("", start.into_iter().chain(wait).chain([Free { buffer: 0 }, allocate]));
     }
 }

@@ -49,7 +49,12 @@ impl World {
         let user = self.pick_lane_where(stream, |lane| {
             lane.device != buffer.device && !lane.is_capturing && lane.handle != Stream::PER_THREAD
         });
-        let may_use = gpu.has_peer && gpu.pool.is_some() && !self.is_in_open_capture(buffer);
+        // With `check_streams`, a free that cannot record its event on a peer's stream stays pending until a later
+        // one does, because no wait for this device covers it.
+        let may_use = gpu.has_peer
+            && gpu.pool.is_some()
+            && !self.is_in_open_capture(buffer)
+            && !self.setup.settings.contains("check_streams:True");
         let Some(user) = user.filter(|_| may_use) else { return };
         log!(self, "  {address:#x} on lane {user}");
         let lane = self.lanes[user];

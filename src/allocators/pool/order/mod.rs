@@ -362,6 +362,7 @@ impl Order {
             && let Some(driver_id) = self.driver_id(key)
         {
             if known.is_some() && (driver_id.is_none() || driver_id != old_id) {
+                self.streams[id].may_live_on = driver_id.and(old_id).is_none();
                 self.retire(id, false);
                 id = self.add(key, &is_idle);
             }

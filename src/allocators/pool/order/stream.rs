@@ -72,6 +72,8 @@ pub struct KnownStream {
     pub waited: Moment,
     /// Whether it is among those that barriers wait for.
     pub is_reader: bool,
+    /// It was retired only because its id was unknown, so it may still get work on the blocks recorded for it.
+    pub may_live_on: bool,
     finished: Moment,
     /// Unfinished as far as is known, oldest first.
     fences: VecDeque<Fence>,
@@ -88,6 +90,7 @@ impl KnownStream {
             recorded_blocks: 0,
             waited,
             is_reader: false,
+            may_live_on: false,
             finished,
             fences: VecDeque::new(),
             is_foreign: false,
@@ -170,7 +173,8 @@ impl KnownStream {
 
     /// Notes that the host has seen it pass a moment.
     pub fn pass(&mut self, moment: Moment, events: &mut Events) {
-        let is_last = matches!(self.standing, Standing::Retired(last) if moment >= last);
+        let is_last = matches!(self.standing, Standing::Retired(last) if moment >= last)
+            && !(self.may_live_on && self.recorded_blocks > 0);
         self.finished = if is_last { Moment::MAX } else { self.finished.max(moment) };
         while let Some(&fence) = self.fences.front()
             && fence.moment <= self.finished
