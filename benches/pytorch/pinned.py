@@ -2,8 +2,9 @@
 
     tests/standin/run python benches/pytorch/pinned.py
 
-Each allocator gets a process, and they take turns, so that a busy machine slows both alike. Both run on cudapool's
-device allocator. The stand-in pins for free, so the total that was pinned is shown too: a GPU's driver charges by it.
+Each allocator gets a process, and they take turns, so that a busy machine slows both alike. They are forked with torch
+loaded, since the addresses of its code alone shift the times by some percent. Both run on cudapool's device allocator.
+The stand-in pins for free, so the total that was pinned is shown too: a GPU's driver charges by it.
 """
 
 import collections
@@ -14,9 +15,13 @@ import statistics
 import time
 from multiprocessing.connection import Connection
 
+import torch
+
+import cudapool.torch
+
 MIB = 2**20
-ROUNDS = 60
-CALLS = 2000
+ROUNDS = 200
+CALLS = 500
 # The matrices of one layer of Llama 3 8B, in 16 bits, and the same again for two states in 32.
 LAYER_BYTES = [elements * width for elements in (4096**2, 1024 * 4096, 14336 * 4096) for width in (2, 4, 4)]
 
@@ -33,9 +38,6 @@ TIMED = {"4 KiB": (4096, False), "129 MiB": (129 * MIB, False), "4 KiB, copied":
 
 def run_program(sizes: list[int], alive_max: int) -> tuple[float, float]:
     """The most that was held, and the total that was pinned, each over the peak of live memory."""
-    import torch
-
-    torch._C._host_emptyCache()
     torch.cuda.reset_accumulated_host_memory_stats()
     alive: collections.deque[torch.Tensor] = collections.deque()
     peak_bytes = held_bytes = 0
@@ -45,13 +47,14 @@ def run_program(sizes: list[int], alive_max: int) -> tuple[float, float]:
         alive.append(torch.empty(size, dtype=torch.uint8, pin_memory=True))
         peak_bytes = max(peak_bytes, sum(map(len, alive)))
         held_bytes = max(held_bytes, torch.cuda.host_memory_stats()["allocated_bytes.current"])
-    return held_bytes / peak_bytes, torch.cuda.host_memory_stats()["allocated_bytes.allocated"] / peak_bytes
+    pinned_bytes = torch.cuda.host_memory_stats()["allocated_bytes.allocated"]
+    alive.clear()
+    torch._C._host_emptyCache()
+    return held_bytes / peak_bytes, pinned_bytes / peak_bytes
 
 
 def time_calls(size: int, is_copied: bool) -> float:
     """Nanoseconds for an allocation and its free."""
-    import torch
-
     empty, byte, target = torch.empty, torch.uint8, torch.empty(size, dtype=torch.uint8, device="cuda")
     start = time.thread_time_ns()
     for _ in range(CALLS):
@@ -64,10 +67,6 @@ def time_calls(size: int, is_copied: bool) -> float:
 
 def serve(has_host_pool: bool, connection: Connection) -> None:
     os.environ["CUDAPOOL_ALLOC_CONF"] = f"host_pool:{has_host_pool}"
-    import torch
-
-    import cudapool.torch
-
     cudapool.torch.install()
     torch.empty(1, device="cuda")
     while name := connection.recv():
@@ -78,7 +77,7 @@ def main() -> None:
     workers = []
     for has_host_pool in (False, True):
         ours, theirs = multiprocessing.Pipe()
-        multiprocessing.Process(target=serve, args=(has_host_pool, theirs), daemon=True).start()
+        multiprocessing.get_context("fork").Process(target=serve, args=(has_host_pool, theirs), daemon=True).start()
         theirs.close()
         workers.append(ours)
 

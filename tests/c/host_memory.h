@@ -7,8 +7,11 @@ static void regions(void) {
   char text[8] = "model";
   void *weights, *output, *intruder, *graph;
 
+  OK(cudapool_region_begin("cache", false));
+  CHECK(cudapool_malloc(600 * MIB, 0, NULL));
+  OK(cudapool_region_end());
   OK(cudapool_region_begin("weights", true));
-  weights = cudapool_malloc(600 * MIB, 0, NULL);
+  weights = cudapool_malloc(MIB, 0, NULL);
   OK(cudapool_pool_begin_capture(0, graph_pool, stream));
   OK(cuStreamBeginCapture_v2(stream, 0));
   output = cudapool_malloc(20 * MIB, 0, stream);
@@ -27,6 +30,8 @@ static void regions(void) {
 
   OK(cuMemcpyHtoD_v2(output, text, sizeof text));
   OK(cudapool_sleep(names, 1));
+  CHECK(standin_counters().held == 600 * MIB);
+  OK(cudapool_sleep(NULL, 0));
   CHECK(standin_counters().held == 0 && stats_of(0).sleeping_bytes >= 620 * MIB);
   intruder = take(600 * MIB, 0, NULL);
   CHECK(cudapool_wake(NULL, 0) == CUDAPOOL_OUT_OF_MEMORY);

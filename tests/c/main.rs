@@ -120,7 +120,7 @@ fn null_means_the_per_thread_stream_to_a_caller_compiled_for_it() {
 
 #[test]
 fn regions_spill_and_pinned_memory_work() {
-    pass_quietly("regions", &[("STANDIN_COPY_LIMIT", "30000000")]);
+    pass_quietly("regions", &[]);
     pass_quietly("pinned_memory", &[]);
     assert_eq!(pass("spill", &[("CUDAPOOL_ALLOC_CONF", "spill_mb:512")]).len(), 1);
 }
