@@ -73,6 +73,7 @@ impl Device for HostPages {
 
     forward_to_inner! {
         fn ordinal() -> usize;
+        fn run_relaxed(calls: &mut dyn FnMut()) -> DeviceResult<()>;
         fn granularity_bytes() -> Option<u64>;
         fn has_context_events() -> bool;
         fn peer(ordinal: usize) -> DeviceResult<Arc<dyn Device>>;
