@@ -41,6 +41,8 @@ def why_no_gpu(report: Report) -> str | None:
         return f"the driver finds no usable GPU (CUDA error {code})"
     if hasattr(driver, "standin_counters"):
         report.write("THIS IS THE STAND-IN DRIVER, NOT A GPU. The run shows that the script works, and nothing more.")
+        # As on a GPU under Linux, its pages can then go to another process.
+        os.environ.setdefault("STANDIN_EXPORT", "1")
     return None
 
 
