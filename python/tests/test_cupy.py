@@ -7,7 +7,20 @@ from ctypes import c_int, c_size_t, c_ssize_t, c_uint, c_void_p, py_object
 
 import pytest
 import torch
-from support import MIB, MOST, acquire, calls_of, driver, in_own_process, retire, use, use_and_free_most
+from support import (
+    DEVICE_BYTES,
+    MIB,
+    MOST,
+    acquire,
+    calls_of,
+    driver,
+    finish,
+    in_own_process,
+    retire,
+    start_process,
+    use,
+    use_and_free_most,
+)
 
 import cudapool
 
@@ -148,3 +161,24 @@ def test_a_device_reaches_the_arrays_of_another():
     for array, accessor in ((near, 1), (far, 0)):
         call("cudaSetDevice", accessor)
         acquire(array.data.ptr, MIB)
+
+
+def sleep_with_cupy_alone():
+    cupy = start_cupy()
+    with cudapool.region("model", backup=True):
+        array = cupy.empty(3, dtype="int64")
+    values = (ctypes.c_int64 * 3)(1, 2, 3)
+    copy(array.data.ptr, ctypes.addressof(values), array.nbytes)
+    cudapool.sleep()
+    driver.standin_set_other_process_bytes(ctypes.c_uint64(DEVICE_BYTES))
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cudapool.wake()
+    driver.standin_set_other_process_bytes(ctypes.c_uint64(0))
+    cudapool.wake()
+    found = (ctypes.c_int64 * 3)()
+    copy(ctypes.addressof(found), array.data.ptr, array.nbytes)
+    assert list(found) == [1, 2, 3]
+
+
+def test_a_wake_without_room_raises_cupys_error():
+    finish(start_process(sleep_with_cupy_alone, uses_cudapool=False))
