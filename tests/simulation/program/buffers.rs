@@ -22,7 +22,7 @@ pub struct Buffer {
     pub pool: PoolId,
     serial: u64,
     /// The serial of the capture that made it, if one did.
-    capture: Option<u64>,
+    pub capture: Option<u64>,
 }
 
 /// Addresses that must keep leading to the same memory.

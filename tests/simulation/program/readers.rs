@@ -51,10 +51,10 @@ impl World {
         });
         // With `check_streams`, a free that cannot record its event on a peer's stream stays pending until a later
         // one does, because no wait for this device covers it.
-        let may_use = gpu.has_peer
-            && gpu.pool.is_some()
-            && !self.is_in_open_capture(buffer)
-            && !self.setup.settings.contains("check_streams:True");
+        let may_use =
+            gpu.has_peer && gpu.pool.is_some() && !self.setup.settings.contains("check_streams:True");
+        // A graph's replay waits only for its own device.
+        let may_use = may_use && buffer.capture.is_none();
         let Some(user) = user.filter(|_| may_use) else { return };
         log!(self, "  {address:#x} on lane {user}");
         let lane = self.lanes[user];
