@@ -30,7 +30,8 @@ def start(compiled: ctypes.CDLL) -> None:
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=settings.record_max_entries)
         compiled.cudapool_torch_keep_history()
         failure_path = library.cudapool_internal_get_failure_snapshot
-        torch._C._cuda_attach_out_of_memory_observer(lambda *_: _add_stacks_to_file_from(failure_path))
+        attach_observer = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
+        attach_observer(lambda *_: _add_stacks_to_file_from(failure_path))
     atexit.register(_add_stacks_to_file_from, library.cudapool_internal_finish)
     # The forked children of multiprocessing run these, and no exit handler.
     multiprocessing.util.Finalize(None, _add_stacks_to_file_from, [library.cudapool_internal_finish], exitpriority=0)
@@ -62,7 +63,7 @@ def _with_stacks(path: Path) -> _Snapshot:
 
     with path.open("rb") as file:
         snapshot: _Snapshot = _DataOnly(file).load()
-    stacks = {key: item.get("frames") for key, item in _items(torch.cuda.memory._snapshot())}  # type: ignore[no-untyped-call]
+    stacks = {key: item.get("frames") for key, item in _items(torch.cuda.memory._snapshot())}
     # Equal stacks become one object, which the file then holds once. PyTorch has done that for frames.
     distinct: dict[tuple[int, ...], Any] = {}
     for key, item in _items(snapshot):

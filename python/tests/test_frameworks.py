@@ -88,6 +88,7 @@ def test_a_pools_segments_are_numbered_in_the_order_of_their_making(as_nccl):
     assert 0 <= numbers[0] < numbers[1] < numbers[2] or (numbers == [-2] * 3 and torch.__version__ < "2.11")
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="this group starts NCCL itself at once, which takes a GPU")
 @pytest.mark.parametrize("settings", ["", "expandable_segments:False"])
 @in_own_process(TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK="1")
 def test_an_nccl_group_starts_with_its_registration_hook(settings):

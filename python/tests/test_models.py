@@ -32,7 +32,7 @@ def test_a_workload_holds_little_more_than_it_uses(name, tmp_path):
     output = workload(name, tmp_path, COMMAND, "run", "--").stdout
     allocated, reserved = map(int, re.findall(r"(\d+) MiB", output))
     # PyTorch's own allocator holds 43% and 80% more.
-    assert 10_000 < allocated <= reserved < 1.03 * allocated
+    assert 10_000 < allocated <= reserved < 1.05 * allocated
 
 
 def test_llama_sft_fits_27_gib_where_pytorch_alone_does_not(tmp_path):

@@ -63,6 +63,8 @@ def send_from_stock(requests, done):
 
 @pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
 def test_a_tensor_comes_from_stock_pytorch(settings):
+    if settings and torch.__version__ >= "2.12":
+        pytest.skip("to export pages, PyTorch needs NVML, which the stand-in lacks")
     requests, done = processes.Queue(), processes.Event()
     sender = start_process(send_from_stock, requests, done, uses_cudapool=False, PYTORCH_CUDA_ALLOC_CONF=settings)
     finish(start_process(read_and_answer, requests))

@@ -109,8 +109,11 @@ class SnapshotBuilder {
     // As in PyTorch, a free that completes at once shows where it was asked for, and a segment that goes with no
     // stack of its own shows where it came from.
     const auto action = entry->action_;
-    if (action == TraceEntry::FREE_COMPLETED && last_free_.first == ours.address) entry->context_ = last_free_.second;
-    last_free_ = {action == TraceEntry::FREE_REQUESTED ? ours.address : 0, entry->context_};
+    if (action == TraceEntry::FREE_COMPLETED && last_free_ && last_free_->addr_ == ours.address) {
+      entry->context_ = last_free_->context_;
+      entry->compile_context_ = last_free_->compile_context_;
+    }
+    last_free_ = action == TraceEntry::FREE_REQUESTED ? entry : std::nullopt;
     if (action == TraceEntry::SEGMENT_ALLOC || action == TraceEntry::SEGMENT_MAP) {
       segment_stacks_[ours.address] = entry->context_;
     } else if ((action == TraceEntry::SEGMENT_FREE || action == TraceEntry::SEGMENT_UNMAP) && !entry->context_) {
@@ -120,7 +123,7 @@ class SnapshotBuilder {
   }
 
   const MempoolId_t pool_;
-  std::pair<uint64_t, Stack> last_free_;
+  std::optional<TraceEntry> last_free_;
   std::unordered_map<uint64_t, Stack> segment_stacks_;
   torch_alloc::SnapshotInfo info_;
   bool in_wanted_segment_ = false;
