@@ -10,7 +10,8 @@ use crate::support::sync::scheduled::{explore, on_driver_call};
 use crate::support::units::MIB;
 use crate::{Allocation, Allocator, Error, PassThrough, Pool, PoolId, PoolScope, SimDevice, Stream};
 
-const SETTINGS: [&str; 4] = [
+const SETTINGS: [&str; 5] = [
+    "max_waste:0.03",
     "",
     "expandable_segments:False",
     "expandable_segments:False,garbage_collection_threshold:0.3",
@@ -177,4 +178,18 @@ fn the_device_is_never_waited_for_under_the_lock() {
 #[test]
 fn a_callback_can_free_even_if_every_driver_call_waits_for_it() {
     explore(|| race_with_callback(|_| true, |pool, block| pool.free(block).unwrap()));
+}
+
+#[test]
+fn warm_calls_never_wait_for_a_call_that_maps_or_unmaps() {
+    explore(|| {
+        let waits = |call| {
+            matches!(call, Call::CreatePage | Call::Map | Call::GrantAccess | Call::Unmap | Call::ReleasePage)
+        };
+        race_with_callback(waits, |pool, block| {
+            assert!(pool.owns(block.address()) && pool.block_bytes(block.address()).is_some());
+            pool.free(block).unwrap();
+            pool.snapshot();
+        });
+    });
 }

@@ -94,7 +94,9 @@ pub trait Allocator: Send + Sync {
     /// Creates a private pool, or adds a user to it; `memory` counts only on creation.
     ///
     /// A private pool's memory is never moved, shared or given back while it has a user, so its addresses
-    /// stay valid for graph replay and for registration with other libraries.
+    /// stay valid for graph replay and for registration with other libraries. The one exception is a pool with a
+    /// source of its own that no graph was captured into: it returns idle segments to that source sooner than fail
+    /// one of its own requests.
     fn retain_pool(&self, _id: PoolId, _memory: PoolMemory) -> Result<()> {
         Err(Error::Unsupported("private pools"))
     }

@@ -14,7 +14,7 @@ use super::order::{Coverage, Order, StreamId, StreamKey};
 use super::pages::PageTable;
 use super::pending::PendingFrees;
 use super::private::PrivatePools;
-use super::ration::{Ration, tune};
+use super::ration::Ration;
 use super::tally::Tally;
 use super::windows::Windows;
 use crate::allocators::config::Config;
@@ -26,6 +26,7 @@ use crate::device::{Device, DeviceResult, Stream};
 
 /// A smaller job could save too little by sharing between streams to be worth a single event.
 const SHARING_JOB_BYTES_MIN: u64 = 4 << 30;
+const FREES_PER_BARRIER: u64 = 64;
 /// Regular barriers stop after this many frees with no sharing. The recordings' steps have up to 11,000.
 const SHARING_FREES: u64 = 1 << 15;
 
@@ -163,7 +164,8 @@ impl Books {
 // Allocating.
 impl Books {
     /// The warm allocation: no driver call and no heap allocation. `None` leaves everything as it was.
-    #[inline(always)]
+    // Not inlined: only as an argument is `self` known not to overlap the blocks, which spares many reloads.
+    #[inline(never)]
     pub fn allocate_warm(&mut self, request_bytes: u64, handle: Stream) -> Option<u64> {
         let shortcut = *self.shortcuts.iter().flatten().find(|shortcut| shortcut.handle == handle)?;
         if !(1..=self.plain_request_bytes_max).contains(&request_bytes)
@@ -171,7 +173,7 @@ impl Books {
         {
             return None;
         }
-        let bytes = request_bytes.next_multiple_of(ALIGNMENT_BYTES);
+        let bytes = (request_bytes + ALIGNMENT_BYTES - 1) & !(ALIGNMENT_BYTES - 1);
         let is_small = bytes <= SMALL_BYTES_MAX;
         let (arena, remainder_bytes_min) = if is_small {
             (shortcut.small, ALIGNMENT_BYTES)
@@ -179,8 +181,7 @@ impl Books {
             (shortcut.large, self.large_fit.remainder_bytes_min)
         };
         let fit = Fit { remainder_bytes_min, excess_bytes_max: u64::MAX };
-        let free = self.heap.best_fit(arena, bytes, fit).filter(|&id| self.heap.is_ready(id, bytes))?;
-        let id = self.heap.take(free, bytes, request_bytes, fit);
+        let id = self.heap.take_ready(arena, bytes, request_bytes, fit)?;
         self.heap.publish(id);
         let block = &self.heap.blocks()[id];
         self.tally.allocate_warm(is_small, block.bytes, request_bytes);
@@ -206,8 +207,7 @@ impl Books {
             self.shortcuts.rotate_right(1);
             self.shortcuts[0] = Some(Shortcut { handle, small, large });
         }
-        let free = self.heap.best_fit(arena, bytes, fit).filter(|&id| self.heap.is_ready(id, bytes))?;
-        let id = self.heap.take(free, bytes, request_bytes, fit);
+        let id = self.heap.take_ready(arena, bytes, request_bytes, fit)?;
         Some(self.hand_out(id, None))
     }
 
@@ -315,7 +315,7 @@ impl Books {
     /// Frees a live block, and returns whether there was one. `named` is a stream that the caller gave.
     ///
     /// On the block's own stream this makes no driver call and no heap allocation.
-    #[inline(always)]
+    #[inline(never)]
     pub fn free(&mut self, address: u64, named: Option<Stream>) -> bool {
         let id = self.heap.withdraw(address);
         if let Some(id) = id {
@@ -400,6 +400,10 @@ impl Books {
     /// The stream behind a handle that the current call names.
     pub fn resolve(&mut self, key: StreamKey) -> StreamId {
         let id = self.order.resolve(key, |stream, finished| is_idle(&self.heap, stream, finished));
+        // The next new stream can take over a retired one's arenas only behind a barrier.
+        if self.order.has_changed() && self.order.has_retired() {
+            self.add_barrier(Some(id));
+        }
         self.follow_streams();
         self.private.forget_ended_captures(id, &self.order);
         id
@@ -454,8 +458,7 @@ impl Books {
     pub fn add_barrier(&mut self, named: Option<StreamId>) {
         self.order.add_barrier(named, !self.private.expects_capture(&self.order));
         let now = self.order.now();
-        self.barrier_due =
-            if now < self.barriers_end { now + tune("PERIOD", 64.0) as u64 } else { Moment::MAX };
+        self.barrier_due = if now < self.barriers_end { now + FREES_PER_BARRIER } else { Moment::MAX };
     }
 
     /// A page can pass to another stream only behind a barrier that was put up in good time, before the miss. So
@@ -463,7 +466,7 @@ impl Books {
     pub fn expect_sharing(&mut self) {
         if self.order.has_several_streams() && self.held_bytes() >= SHARING_JOB_BYTES_MIN {
             self.barriers_end = self.order.now() + SHARING_FREES;
-            self.barrier_due = self.barrier_due.min(self.order.now() + tune("PERIOD", 64.0) as u64);
+            self.barrier_due = self.barrier_due.min(self.order.now() + FREES_PER_BARRIER);
         }
     }
 }

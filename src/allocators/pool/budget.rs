@@ -1,7 +1,6 @@
 //! How much the pool may hold, and how hard it tries to hold less.
 
 use super::heap::SLOT_UNIT_BYTES;
-use super::ration::tune;
 use crate::allocators::config::Config;
 use crate::device::MemoryInfo;
 use crate::support::units::MIB;
@@ -12,16 +11,28 @@ const SLACK_BYTES: u64 = 16 * MIB;
 /// budget below about twice that gets smaller ones.
 const WASTE_OF_FULL_PAGES: f64 = 0.03;
 
-/// What a miss may do with idle pages, in place of creating new ones.
+// With `max_waste` unset. These five were fitted to the recordings and to `tests/promise`.
+
+/// Pages move once this share is wasted, which is about what live blocks strand anyway.
+const DEFAULT_WASTE: f64 = 0.012;
+/// A move is made only if the ration could pay for undoing it: an unmap and a new page, and perhaps a window.
+const CALLS_PER_MOVE: f64 = 4.0;
+const CALLS_PER_EARLY_MOVE: f64 = 6.0;
+/// The gap that a page leaves early is likely to be wanted at once, so only a large saving is worth it.
+const EARLY_SAVING_BYTES_MIN: u64 = 448 * MIB;
+/// Every page that is saved may have to be created later, when PyTorch makes no calls. This bounds that debt.
+const SAVED_PAGES_MAX: u64 = 200;
+
+/// What a miss may do with idle pages, in place of creating new ones. A page moves *early* if the host has not
+/// seen its work finish, so that the alias which it leaves cannot be unmapped yet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Allowance {
     /// This much is created before any page moves.
     pub create_bytes: u64,
-    /// Whether a page may return to a slot that still maps it, and whether before its work is seen to finish.
-    pub returns: bool,
+    /// Whether a page may return early to a slot that still maps it, which costs no call.
     pub returns_early: bool,
-    /// The same for a move that needs a new mapping.
-    pub moves: bool,
+    /// How many pages may go where they need a new mapping, and whether early.
+    pub moves_max: usize,
     pub moves_early: bool,
     /// Whether the miss must be served this way, whatever it costs.
     pub insists: bool,
@@ -29,14 +40,7 @@ pub struct Allowance {
 
 impl Allowance {
     pub fn insisting(create_bytes: u64) -> Self {
-        Self {
-            create_bytes,
-            returns: true,
-            returns_early: true,
-            moves: true,
-            moves_early: true,
-            insists: true,
-        }
+        Self { create_bytes, returns_early: true, moves_max: usize::MAX, moves_early: true, insists: true }
     }
 }
 
@@ -159,28 +163,28 @@ impl Budget {
         level_bytes.map_or(0, |level_bytes| held_bytes.saturating_sub(level_bytes))
     }
 
-    fn create_bytes(&self, waste: f64, held_bytes: u64, block_bytes: u64) -> u64 {
-        let peak_bytes = self.active_bytes_peak.max(self.active_bytes + block_bytes);
-        ((peak_bytes as f64 * (1.0 + waste)) as u64 + SLACK_BYTES).saturating_sub(held_bytes)
+    fn create_bytes(&self, waste: f64, need: Need) -> u64 {
+        let peak_bytes = self.active_bytes_peak.max(self.active_bytes + need.block_bytes);
+        ((peak_bytes as f64 * (1.0 + waste)) as u64 + SLACK_BYTES).saturating_sub(need.held_bytes)
     }
 
-    /// For a block that lacks `missing_bytes` in slots of `slot_bytes`, while the device has room for them.
-    pub fn allowance(&self, held_bytes: u64, need: Need, spare_calls: f64) -> Allowance {
+    /// `spare_calls` is what the ration has left.
+    pub fn allowance(&self, need: Need, spare_calls: f64) -> Allowance {
         match self.max_waste {
-            Some(Some(waste)) => Allowance::insisting(self.create_bytes(waste, held_bytes, need.block_bytes)),
-            Some(None) => Allowance { create_bytes: u64::MAX, returns: true, ..Allowance::default() },
+            Some(Some(waste)) => Allowance::insisting(self.create_bytes(waste, need)),
+            Some(None) => Allowance { create_bytes: u64::MAX, ..Allowance::default() },
             None => {
-                let create_bytes =
-                    self.create_bytes(tune("BUD", 0.012), held_bytes, need.block_bytes) + SLACK_BYTES;
+                let create_bytes = self.create_bytes(DEFAULT_WASTE, need) + SLACK_BYTES;
                 let saving_bytes = need.missing_bytes.saturating_sub(create_bytes);
-                let risked_calls = tune("KAPPA", 4.0) * (saving_bytes / need.slot_bytes) as f64;
+                let spare_per_move = spare_calls / (saving_bytes / need.slot_bytes).max(1) as f64;
+                let saved_bytes = need.nominal_bytes.saturating_sub(need.held_bytes + need.missing_bytes);
+                let moves_left = SAVED_PAGES_MAX.saturating_sub(saved_bytes / need.slot_bytes) as usize;
                 Allowance {
                     create_bytes,
-                    returns: true,
-                    returns_early: spare_calls > tune("BC", 0.0),
-                    moves: spare_calls > tune("KAPPA2", 0.0) * (saving_bytes / need.slot_bytes) as f64,
-                    moves_early: saving_bytes > tune("WABS", 256.0) as u64 * MIB
-                        && spare_calls > risked_calls,
+                    returns_early: spare_calls > 0.0,
+                    moves_max: if spare_per_move > CALLS_PER_MOVE { moves_left } else { 0 },
+                    moves_early: saving_bytes > EARLY_SAVING_BYTES_MIN
+                        && spare_per_move > CALLS_PER_EARLY_MOVE,
                     insists: false,
                 }
             }
@@ -188,9 +192,11 @@ impl Budget {
     }
 }
 
-/// What a block lacks.
+/// What a block lacks, and what the pool has.
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
+    pub held_bytes: u64,
+    pub nominal_bytes: u64,
     pub block_bytes: u64,
     pub missing_bytes: u64,
     pub slot_bytes: u64,

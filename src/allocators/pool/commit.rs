@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::books::{Books, LeavingSegment, Request};
 use super::execute::Executed;
-use super::heap::{ArenaId, BlockId, SegmentId};
+use super::heap::{ArenaId, Backing, BlockId, SegmentId};
 use super::moment::Moment;
 use super::pages::PageId;
 use super::plan::{Call, PagePlan, PageRef, Release, ReleasePlan, Source};
@@ -37,12 +37,18 @@ pub fn commit_pages(books: &mut Books, plan: &PagePlan, block: BlockId, executed
         }
         return None;
     }
+    let slot_bytes = books.heap.segment(books.heap.blocks()[block].segment).slots().slot_bytes();
+    let new_pages = plan.pages.iter().filter(|(_, source)| *source == Source::New);
+    books.ration.note_spared_pages(new_pages.map(|(home, _)| (home.end - home.start - 1) / slot_bytes).sum());
+    if plan.window_address.is_some() {
+        books.ration.note_window(plan.calls.iter().filter(|call| matches!(call, Call::Map(..))).count());
+    }
     let stream_at = |books: &Books, address| {
         books.heap.arena(books.heap.segment(segment_at(books, address)).arena).key.stream
     };
     for (home, source) in &plan.pages {
         match *source {
-            Source::Kept(_) => refresh_slots(books, home.clone()),
+            Source::Kept(_) => refresh_slots(books, segment_at(books, home.start), home.clone(), None),
             Source::New => settle(books, created.next().expect("every page was created"), home.start),
             Source::Moved(page, from) => {
                 settle(books, page, home.start);
@@ -100,34 +106,37 @@ fn segment_at(books: &Books, address: u64) -> SegmentId {
 }
 
 fn settle(books: &mut Books, page: PageId, home: u64) {
-    let arena = books.heap.arena(books.heap.segment(segment_at(books, home)).arena);
+    let id = segment_at(books, home);
+    let arena = books.heap.arena(books.heap.segment(id).arena);
     let (bytes, is_small) = (books.pages[page].bytes, arena.is_small());
     if books.pages.settle(page, home, is_small) != is_small {
         books.stats.reserved_bytes.transfer(is_small, bytes);
     }
     books.announcer.note_memory(MemoryAction::SegmentMap, home..home + bytes, arena);
-    refresh_slots(books, home..home + bytes);
+    let backing = if books.pages.is_usable_at(page, home) { Backing::Ready } else { Backing::Incomplete };
+    refresh_slots(books, id, home..home + bytes, Some(backing));
 }
 
 fn evict(books: &mut Books, page: PageId) {
     let Some(home) = books.pages[page].home else { return };
-    let (segment, addresses) =
-        (books.heap.segment(segment_at(books, home)), home..home + books.pages[page].bytes);
+    let id = segment_at(books, home);
+    let (segment, addresses) = (books.heap.segment(id), home..home + books.pages[page].bytes);
     books.pages.evict(page, segment.slots().last_free(segment.slots().under(addresses.clone())));
     books.announcer.note_memory(
         MemoryAction::SegmentUnmap,
         addresses.clone(),
         books.heap.arena(segment.arena),
     );
-    refresh_slots(books, addresses);
+    refresh_slots(books, id, addresses, Some(Backing::Nothing));
 }
 
-/// Tells the warm path what the page table says of the slots under a range.
-fn refresh_slots(books: &mut Books, addresses: Range<u64>) {
-    let id = segment_at(books, addresses.start);
-    for slot in books.heap.segment(id).slots().under(addresses) {
+/// Tells the warm path what is behind the slots under a page: `known` for those that the page fills.
+fn refresh_slots(books: &mut Books, id: SegmentId, page: Range<u64>, known: Option<Backing>) {
+    for slot in books.heap.segment(id).slots().under(page.clone()) {
         let slots = books.heap.segment(id).slots();
-        let backing = books.backing_of(slots.address_of(slot)..slots.address_of(slot + 1));
+        let addresses = slots.address_of(slot)..slots.address_of(slot + 1);
+        let is_filled = page.start <= addresses.start && addresses.end <= page.end;
+        let backing = known.filter(|_| is_filled).unwrap_or_else(|| books.backing_of(addresses));
         books.heap.set_backing(id, slot, backing);
     }
 }

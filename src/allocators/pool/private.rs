@@ -48,6 +48,10 @@ impl PrivatePools {
         }
     }
 
+    pub fn has_source(&self, id: PoolId) -> bool {
+        self.pools.get(&id).is_some_and(|pool| matches!(pool.memory, PoolMemory::Custom(_)))
+    }
+
     pub fn sources(&self) -> Vec<Arc<dyn SegmentSource>> {
         self.pools.keys().filter_map(|&id| self.source(id)).collect()
     }

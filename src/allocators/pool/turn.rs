@@ -143,6 +143,7 @@ impl<'a> Turn<'a> {
             }
             Step::Wait => {
                 (tried.wait, tried.refusals, tried.ask_for_room) = (true, 0, false);
+                tried.clear_windows = false;
                 books.stats.retries += 1;
                 self.wait(books)?;
             }
@@ -360,7 +361,7 @@ impl<'a> Turn<'a> {
             outcome.inspect_err(|_| books.leaving.push(segment.clone()))?;
             commit::note_segment_freed(&mut books, &segment);
         }
-        Ok(plan.pages.len() + plan.segments.len())
+        Ok(plan.count.max(plan.pages.len()))
     }
 
     fn unreserve(&self, books: Guard<'a>) -> DeviceResult<()> {
@@ -395,11 +396,14 @@ impl<'a> Turn<'a> {
     }
 
     /// Gives back everything, live blocks included. It leaks instead if the device cannot be waited for.
-    pub fn release_for_good(&self) {
-        let (books, device) = (self.shared.books_to_commit(), &*self.shared.device);
-        if books.may_be_capturing() || device.synchronize().is_err() {
+    pub fn release_for_good(&mut self) {
+        let mut books = self.shared.books_to_commit();
+        // Live blocks count as freed now, so that a peer's streams are fenced for them too.
+        books.order.advance();
+        if books.may_be_capturing() || self.wait(books).is_err() {
             return;
         }
+        let (books, device) = (self.shared.books_to_commit(), &*self.shared.device);
         // There is nobody left to report a failure to.
         for (_, page) in books.pages.iter() {
             page.mapped_at.iter().for_each(|&address| _ = device.unmap(address, page.bytes));

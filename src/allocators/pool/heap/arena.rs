@@ -87,13 +87,33 @@ impl Arena {
     }
 }
 
+/// How a segment has grown.
+#[derive(Default)]
+pub struct Growth {
+    /// Since its last free.
+    pub bytes: u64,
+    /// The blocks that it grew for, newest first. A model's layers repeat within this many.
+    block_bytes: [u64; 32],
+}
+
+impl Growth {
+    pub(super) fn note(&mut self, bytes: u64, block_bytes: u64) {
+        self.bytes += bytes;
+        self.block_bytes.rotate_right(1);
+        self.block_bytes[0] = block_bytes;
+    }
+
+    pub fn count_of(&self, block_bytes: u64) -> usize {
+        self.block_bytes.iter().filter(|&&bytes| bytes == block_bytes).count()
+    }
+}
+
 /// Memory from `cuMemAlloc` or a pool's own source (*plain*), or reserved addresses (*expandable*).
 pub struct Segment {
     pub addresses: Range<u64>,
     pub arena: ArenaId,
     pub last_free: Moment,
-    /// How much of it has been put to use since that free.
-    pub bytes_since_free: u64,
+    pub growth: Growth,
     /// Of a plain segment. Pages have their own.
     pub pins: u64,
     /// `None` if it is plain.

@@ -43,8 +43,12 @@ impl Default for Bins {
 impl Bins {
     #[inline(always)]
     pub fn insert(&mut self, blocks: &mut Blocks, id: BlockId) {
+        self.insert_into(bin_of(blocks[id].bytes), blocks, id);
+    }
+
+    #[inline(always)]
+    fn insert_into(&mut self, bin: usize, blocks: &mut Blocks, id: BlockId) {
         let block = &mut blocks[id];
-        let bin = bin_of(block.bytes);
         (block.left, block.right, block.bin) = (BlockId::NONE, BlockId::NONE, bin as u16);
         let root = self.roots[bin];
         self.roots[bin] = if root.is_some() { tree_with(blocks, root, id) } else { id };
@@ -74,14 +78,13 @@ impl Bins {
         bytes: u64,
         change: impl FnOnce(&mut Blocks) -> T,
     ) -> T {
-        let stays = bin_of(bytes) == usize::from(blocks[id].bin) && self.is_alone(blocks, id);
-        if !stays {
-            self.remove(blocks, id);
+        let bin = bin_of(bytes);
+        if bin == usize::from(blocks[id].bin) && self.is_alone(blocks, id) {
+            return change(blocks);
         }
+        self.remove(blocks, id);
         let outcome = change(blocks);
-        if !stays {
-            self.insert(blocks, id);
-        }
+        self.insert_into(bin, blocks, id);
         outcome
     }
 
@@ -109,11 +112,9 @@ impl Bins {
         let bin = bin_of(key.0);
         let (mut id, mut found) = (self.roots[bin], BlockId::NONE);
         while id.is_some() {
-            if key_of(blocks, id) >= key {
-                (found, id) = (id, blocks[id].left);
-            } else {
-                id = blocks[id].right;
-            }
+            let block = &blocks[id];
+            (found, id) =
+                if (block.bytes, block.address) >= key { (id, block.left) } else { (found, block.right) };
         }
         if !found.is_some() {
             found = self.roots[self.occupied_after(bin)? % BINS];

@@ -143,7 +143,6 @@ impl Heap {
     }
 
     /// Whether memory is mapped under the first `bytes` of a free block.
-    #[inline(always)]
     pub fn is_ready(&self, id: BlockId, bytes: u64) -> bool {
         let Block { address, segment, .. } = self.blocks[id];
         let slots = self.segment(segment).slots.as_ref();
@@ -154,27 +153,56 @@ impl Heap {
 // Taking and freeing.
 impl Heap {
     /// Cuts `bytes` from the low end of a free block. The result is pending.
-    #[inline(always)]
     pub fn take(&mut self, id: BlockId, bytes: u64, request_bytes: u64, fit: Fit) -> BlockId {
-        let whole = self.blocks[id];
-        let (arena, rest_bytes) = (&mut self.arenas[whole.arena as usize], whole.bytes - bytes);
+        let Block { address, segment, .. } = self.blocks[id];
+        if let Some(slots) = &mut self.segments[segment as usize].slots {
+            slots.set_busy(slots.under(address..address + bytes));
+        }
+        self.cut(id, self.blocks[id].arena, bytes, request_bytes, fit)
+    }
+
+    /// [`Self::take`] of the best fit, if memory is mapped under it.
+    #[inline(always)]
+    pub fn take_ready(
+        &mut self,
+        arena: ArenaId,
+        bytes: u64,
+        request_bytes: u64,
+        fit: Fit,
+    ) -> Option<BlockId> {
+        let id = self.best_fit(arena, bytes, fit)?;
+        let Block { address, segment, .. } = self.blocks[id];
+        let slots = self.segments[segment as usize].slots.as_mut();
+        if !slots.is_none_or(|slots| slots.set_busy_if_ready(slots.under(address..address + bytes))) {
+            return None;
+        }
+        Some(self.cut(id, arena, bytes, request_bytes, fit))
+    }
+
+    #[inline(always)]
+    fn cut(&mut self, id: BlockId, arena: ArenaId, bytes: u64, request_bytes: u64, fit: Fit) -> BlockId {
+        let (arena, free) = (&mut self.arenas[arena as usize], &self.blocks[id]);
+        let rest_bytes = free.bytes - bytes;
+        let has_rest = rest_bytes >= fit.remainder_bytes_min;
+        if !arena.key.is_expandable {
+            let old_bytes = if free.is_whole() { 0 } else { free.bytes };
+            self.splits.change(arena.is_small(), [old_bytes, 0], [if has_rest { rest_bytes } else { 0 }, 0]);
+        }
         arena.active_blocks += 1;
-        let taken = if rest_bytes < fit.remainder_bytes_min {
+        let taken = if has_rest {
+            arena.bins.resize(
+                &mut self.blocks,
+                id,
+                rest_bytes,
+                #[inline(always)]
+                |blocks| blocks.split_off_low(id, bytes),
+            )
+        } else {
             arena.bins.remove(&mut self.blocks, id);
             id
-        } else {
-            arena.bins.resize(&mut self.blocks, id, rest_bytes, |blocks| blocks.split_off_low(id, bytes))
         };
         let block = &mut self.blocks[taken];
         (block.state, block.request_bytes) = (State::Pending, request_bytes);
-        match &mut self.segments[whole.segment as usize].slots {
-            Some(slots) => slots.set_busy(slots.under(block.range())),
-            None => self.splits.change(
-                arena.is_small(),
-                [if whole.is_whole() { 0 } else { whole.bytes }, 0],
-                [if taken == id { 0 } else { rest_bytes }, 0],
-            ),
-        }
         taken
     }
 
@@ -222,7 +250,7 @@ impl Heap {
         let merged = &self.blocks[merged];
         let (range, below, above) = (merged.range(), merged.below, merged.above);
         let segment = &mut self.segments[freed.segment as usize];
-        (segment.last_free, segment.bytes_since_free) = (moment, 0);
+        (segment.last_free, segment.growth.bytes) = (moment, 0);
         let Some(slots) = &mut segment.slots else {
             let sides = [freed.address - range.start, range.end - freed.end()];
             let split_bytes = if merged.is_whole() { 0 } else { merged.bytes };
@@ -321,8 +349,8 @@ impl Heap {
     }
 
     /// Turns a [`Place::Gap`] into a free block of at least `bytes`.
-    pub fn grow(&mut self, first: BlockId, bytes: u64) {
-        for (mut id, bytes) in self.growth(first, bytes).collect::<Vec<_>>() {
+    pub fn grow(&mut self, first: BlockId, block_bytes: u64) {
+        for (mut id, bytes) in self.growth(first, block_bytes).collect::<Vec<_>>() {
             self.remove_gap(id);
             if bytes < self.blocks[id].bytes {
                 let rest = id;
@@ -330,9 +358,9 @@ impl Heap {
                 self.note_length(rest, None);
             }
             let segment = &mut self.segments[self.blocks[id].segment as usize];
-            segment.bytes_since_free += bytes;
+            segment.growth.note(bytes, block_bytes);
             let slots = segment.slots.as_mut().expect("only expandable segments have vacant blocks");
-            slots.extend_to(slots.slot_of(self.blocks[id].end()));
+            slots.set_vacant(slots.under(self.blocks[id].range()), false);
             self.nominal_bytes += bytes;
             self.merge_free(id);
         }
@@ -344,13 +372,14 @@ impl Heap {
         let mut trimmed_slots = 0;
         for id in self.free_blocks(arena, SLOT_UNIT_BYTES).collect::<Vec<_>>() {
             let block = self.blocks[id];
-            let Some(slots) = &self.segment(block.segment).slots else { break };
+            let Some(slots) = &mut self.segments[block.segment as usize].slots else { break };
             let inside = slots.inside(block.range());
             if inside.is_empty() {
                 continue;
             }
             let (start, end) = (slots.address_of(inside.start), slots.address_of(inside.end));
             trimmed_slots += inside.len();
+            slots.set_vacant(inside, true);
             self.nominal_bytes -= end - start;
             let bins = &mut self.arenas[arena as usize].bins;
             bins.remove(&mut self.blocks, id);
@@ -435,7 +464,7 @@ impl Heap {
             addresses,
             arena,
             last_free: NEVER_USED,
-            bytes_since_free: 0,
+            growth: Default::default(),
             pins: 0,
             slots: slot_bytes.map(|slot_bytes| Slots::new(address, slot_bytes)),
             is_listed: false,
@@ -508,7 +537,7 @@ impl Heap {
 
 impl Splits {
     /// Replaces blocks of the first sizes by blocks of the second, in one step. Size 0 is no block.
-    #[inline]
+    #[inline(never)]
     fn change(&mut self, is_small: bool, old_bytes: [u64; 2], new_bytes: [u64; 2]) {
         let count = |sizes: [u64; 2]| u64::from(sizes[0] > 0) + u64::from(sizes[1] > 0);
         for (gauge, old, new) in [

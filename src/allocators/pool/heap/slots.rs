@@ -23,6 +23,8 @@ pub enum Backing {
 struct Word {
     /// Some part of the slot is in a block that is neither free nor vacant.
     busy: u64,
+    /// It is not in a vacant block.
+    nominal: u64,
     backed: u64,
     ready: u64,
 }
@@ -80,15 +82,7 @@ impl Slots {
         self.slot_of(addresses.start + self.slot_bytes - 1)..self.slot_of(addresses.end)
     }
 
-    /// Starts keeping the slots below `end`.
-    pub(super) fn extend_to(&mut self, end: usize) {
-        if end > self.idle_since.len() {
-            self.idle_since.resize(end, NEVER_USED);
-            self.words.resize(end.div_ceil(64), Word::default());
-        }
-    }
-
-    #[inline(always)]
+    #[inline(never)]
     pub fn are_ready(&self, slots: Range<usize>) -> bool {
         let mut missing = 0;
         for_each_mask(slots, |word, mask| missing |= mask & !self.words[word].ready);
@@ -107,6 +101,20 @@ impl Slots {
     }
 
     #[inline(always)]
+    pub(super) fn set_busy_if_ready(&mut self, slots: Range<usize>) -> bool {
+        let (first, last) = (slots.start, slots.end - 1);
+        if first / 64 != last / 64 {
+            return self.are_ready(slots.clone()).then(|| self.set_busy(slots)).is_some();
+        }
+        let (word, mask) = (&mut self.words[first / 64], (!0 << (first % 64)) & (!0 >> (63 - last % 64)));
+        if word.ready & mask != mask {
+            return false;
+        }
+        word.busy |= mask;
+        true
+    }
+
+    #[inline(never)]
     pub(super) fn set_busy(&mut self, slots: Range<usize>) {
         for_each_mask(slots, |word, mask| self.words[word].busy |= mask);
     }
@@ -115,6 +123,21 @@ impl Slots {
     pub(super) fn set_idle(&mut self, slots: Range<usize>, moment: Moment) {
         self.idle_since[slots.clone()].fill(moment);
         for_each_mask(slots, |word, mask| self.words[word].busy &= !mask);
+    }
+
+    pub fn is_vacant(&self, slot: usize) -> bool {
+        self.words[slot / 64].nominal >> (slot % 64) & 1 == 0
+    }
+
+    pub(super) fn set_vacant(&mut self, slots: Range<usize>, is_vacant: bool) {
+        if slots.end > self.idle_since.len() {
+            self.idle_since.resize(slots.end, NEVER_USED);
+            self.words.resize(slots.end.div_ceil(64), Word::default());
+        }
+        for_each_mask(slots, |word, mask| {
+            let nominal = &mut self.words[word].nominal;
+            *nominal = if is_vacant { *nominal & !mask } else { *nominal | mask };
+        });
     }
 
     pub fn backing(&self, slot: usize) -> Backing {
@@ -131,8 +154,16 @@ impl Slots {
 
     /// The idle slots that have memory, highest first: best fit comes to those last.
     pub fn idle_with_memory(&self) -> impl Iterator<Item = usize> {
-        self.words.iter().enumerate().rev().flat_map(|(index, word)| {
-            let mut bits = word.backed & !word.busy;
+        self.highest_first(|word| word.backed & !word.busy)
+    }
+
+    pub fn vacant_with_memory(&self) -> impl Iterator<Item = usize> {
+        self.highest_first(|word| word.backed & !word.nominal)
+    }
+
+    fn highest_first(&self, bits_of: impl Fn(&Word) -> u64) -> impl Iterator<Item = usize> {
+        self.words.iter().enumerate().rev().flat_map(move |(index, word)| {
+            let mut bits = bits_of(word);
             std::iter::from_fn(move || {
                 let bit = bits.checked_ilog2()?;
                 bits ^= 1 << bit;

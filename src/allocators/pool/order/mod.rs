@@ -348,6 +348,14 @@ impl Order {
         self.changed.pop()
     }
 
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    pub fn has_retired(&self) -> bool {
+        !self.retired.is_empty()
+    }
+
     /// The stream behind a handle that the current call names. A new stream takes over the id of one that is gone,
     /// and so its arenas, if `is_idle` says of that one that nothing is live or was freed after a moment.
     pub fn resolve(&mut self, key: StreamKey, is_idle: impl Fn(StreamId, Moment) -> bool) -> StreamId {

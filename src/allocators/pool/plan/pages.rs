@@ -12,16 +12,17 @@ use crate::allocators::pool::heap::{Backing, BlockId, Segment, SegmentId, Slots}
 use crate::allocators::pool::moment::Moment;
 use crate::allocators::pool::order::Clearance;
 use crate::allocators::pool::pages::PageId;
-use crate::allocators::pool::ration::tune;
 
 /// A miss that could create pages looks for idle ones in this many other segments.
 pub const SEGMENTS_SEARCHED: usize = 16;
-/// Each window may hold a page's mapping, and the driver limits those. With this many, no page moves early.
+/// The driver limits mappings. With this many windows still in use, the host waits for the device to catch up.
 const WINDOWS_MAX: usize = 256;
-/// What grows this far with no free is weights or the like, which never move, and calls are paid by the page. So a
-/// page may be this part of that growth, and up to this many slots. Both keep activations out of long pages, where
-/// they would strand memory: no recording has 2.5 GiB of them without a free.
-const GROWTH_PER_LONG_PAGE: u64 = 64;
+/// Calls are paid by the page, and weights never move, so they get long pages. But a long page among activations
+/// strands memory. A block passes for a weight if the segment has grown this many times its size with no free, and
+/// has had two of that size lately. Both were fitted to `tests/promise`, where looser rules ran out of memory.
+const GROWTH_PER_WEIGHT: u64 = 8;
+/// A long page is at most this part of that growth, and this many slots.
+const GROWTH_PER_LONG_PAGE: u64 = 24;
 const LONG_PAGE_SLOTS_MAX: u64 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +50,8 @@ pub struct PagePlan {
 #[derive(Clone, Copy)]
 pub struct Room {
     pub bytes: u64,
+    /// Whether waiting would make no more.
+    pub is_final: bool,
     /// Whether the last page may end with the block. Such a page cannot move, so it is a last resort.
     pub may_cut_short: bool,
 }
@@ -57,6 +60,8 @@ pub enum Outcome {
     Plan(PagePlan),
     /// It needs a window of this size.
     Window(u64),
+    /// An alias that may still be in use is in the way.
+    Wait,
     NoRoom,
 }
 
@@ -78,10 +83,11 @@ struct Donor {
     home: u64,
     last_free: Moment,
     is_same_stream: bool,
+    /// PyTorch would have released it, so taking it brings no miss that PyTorch would not have.
+    is_vacant: bool,
 }
 
-/// Creates pages up to the budget and takes idle ones beyond it. If that needs more room than there is, it takes
-/// all the idle pages that it must.
+/// Creates pages up to the budget, and takes idle ones beyond it, or beyond the room that there is.
 pub fn plan_pages(books: &Books, request: &Request, block: BlockId, room: Room) -> Outcome {
     let free = &books.heap.blocks()[block];
     let (segment, addresses) = (books.heap.segment(free.segment), free.address..free.address + request.bytes);
@@ -90,31 +96,43 @@ pub fn plan_pages(books: &Books, request: &Request, block: BlockId, room: Room) 
 
     let lacking = target.lacking(room.may_cut_short);
     let need = Need {
+        held_bytes: books.held_bytes(),
+        nominal_bytes: books.heap.nominal_bytes(),
         block_bytes: request.bytes,
         missing_bytes: new_bytes(&lacking),
         slot_bytes: slots.slot_bytes(),
     };
+    // An alias goes only once its work is seen to finish, so without barriers a move could never be undone.
     let spare_calls =
-        if books.order.has_barriers() { books.ration.spare_calls(books.order.now()) } else { f64::MIN };
-    let mut allowance = books.budget.allowance(books.held_bytes(), need, spare_calls);
+        if books.order.has_barriers() { books.ration.spare_calls(books.order.now()) } else { 0.0 };
+    let allowance = books.budget.allowance(need, spare_calls);
+    let is_over_budget = need.missing_bytes > allowance.create_bytes;
     // Only a budget that the user has set is worth one stream's wait for another.
-    let may_wait =
-        allowance.insists && books.config.cross_stream_waits && need.missing_bytes > allowance.create_bytes;
-    let stream = request.key.stream;
-    let clearance =
-        if may_wait { books.order.clearance_with_wait(stream) } else { books.order.clearance(stream) };
+    let clearance = if allowance.insists && is_over_budget && books.config.cross_stream_waits {
+        books.order.clearance_with_wait(request.key.stream)
+    } else {
+        books.order.clearance(request.key.stream)
+    };
 
-    let (mut pages, mut last_use) = target.fill(lacking.clone(), allowance, clearance);
-    if new_bytes(&pages) > room.bytes {
-        allowance = Allowance::insisting(allowance.create_bytes.min(room.bytes));
-        (pages, last_use) = target.fill(lacking, allowance, clearance);
-    }
-    if new_bytes(&pages) > room.bytes {
-        return Outcome::NoRoom;
-    }
+    let create_bytes = allowance.create_bytes.min(room.bytes);
+    let last_resort = room.is_final.then_some(Allowance::insisting(create_bytes));
+    let mut attempts = [Allowance { create_bytes, ..allowance }].into_iter().chain(last_resort);
+    let fitting = attempts.find_map(|allowance| {
+        let (pages, last_use) =
+            target.fill(lacking.clone(), allowance, clearance, need.missing_bytes > room.bytes);
+        (new_bytes(&pages) <= room.bytes).then_some((pages, last_use))
+    });
+    let Some((pages, last_use)) = fitting else { return Outcome::NoRoom };
     let (pages, wait) = (target.lengthen(pages), Some(last_use).filter(|&moment| moment > clearance.usable));
+    // A loop may need the same window again and again, where one wait clears every alias.
+    let is_too_dear = |window_bytes: u64| {
+        let is_affordable =
+            allowance.insists || books.ration.can_afford_window(window_bytes / need.slot_bytes);
+        !is_affordable || books.windows.len() >= WINDOWS_MAX
+    };
     match target.calls(&pages, clearance.finished) {
         Ok((calls, window_address)) => Outcome::Plan(PagePlan { block, pages, wait, window_address, calls }),
+        Err(window_bytes) if !room.is_final && is_too_dear(window_bytes) => Outcome::Wait,
         Err(window_bytes) => Outcome::Window(window_bytes),
     }
 }
@@ -127,7 +145,7 @@ fn new_bytes(pages: &[(Range<u64>, Source)]) -> u64 {
     pages.iter().filter(|(_, source)| *source == Source::New).map(|(home, _)| bytes_of(home)).sum()
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
     /// What is behind the slots that are not ready, and new pages for the rest of them.
     fn lacking(&self, may_cut_short: bool) -> Vec<(Range<u64>, Source)> {
         let mut pages: Vec<(Range<u64>, Source)> = Vec::new();
@@ -157,13 +175,14 @@ impl Target<'_> {
         mut pages: Vec<(Range<u64>, Source)>,
         allowance: Allowance,
         clearance: Clearance,
+        is_short_of_room: bool,
     ) -> (Vec<(Range<u64>, Source)>, Moment) {
         let (mut taken, mut last_use) = (FxHashSet::default(), clearance.usable);
         if !self.books.config.move_pages {
             return (pages, last_use);
         }
         // A graph is replayed on any stream, so the order of this one means nothing in a private pool.
-        let may_be_early = self.request.key.pool == PoolId::GENERAL && self.books.windows.len() < WINDOWS_MAX;
+        let may_be_early = self.request.key.pool == PoolId::GENERAL;
         let is_clear = |donor: &Donor, is_early: bool| {
             let is_ordered = donor.is_same_stream || donor.last_free <= clearance.usable_after_wait;
             donor.last_free <= clearance.finished || (is_early && may_be_early && is_ordered)
@@ -180,9 +199,9 @@ impl Target<'_> {
             *source == Source::New && bytes_of(home) == self.slots.slot_bytes()
         };
 
-        for (home, source) in pages.iter_mut().filter(|page| allowance.returns && is_open(page)) {
+        for (home, source) in pages.iter_mut().filter(|page| is_open(page)) {
             if let Some(donor) =
-                self.aliased_at(home.start).filter(|it| is_clear(it, allowance.returns_early))
+                self.aliased_at(home.start).filter(|it| is_clear(it, it.is_vacant || allowance.returns_early))
             {
                 take(source, donor);
             }
@@ -191,31 +210,35 @@ impl Target<'_> {
         let wanted = new_bytes(&pages)
             .saturating_sub(allowance.create_bytes)
             .div_ceil(self.slots.slot_bytes()) as usize;
-        if !allowance.moves || wanted == 0 {
-            return (pages, last_use);
-        }
-        // A slot whose page was busy elsewhere when it was needed has shown that it wants one of its own.
-        let is_fresh =
-            |home: &Range<u64>| allowance.insists || self.books.pages.mapping(home.start).is_none();
-        let open = pages.iter_mut().rev().filter(|page| is_open(page) && is_fresh(&page.0)).take(wanted);
-        let (segments, tries) = (SEGMENTS_SEARCHED, 4 * wanted + 64);
-        let is_worthwhile =
-            |donor: &Donor| allowance.moves_early || !donor.is_same_stream || tune("SMALLOK", 0.0) > 0.0;
-        let finished_first = allowance.insists || tune("FF", 0.0) > 0.0;
-        let near = self
-            .donors(segments)
-            .take(tries)
-            .filter(|it| is_worthwhile(it) && is_clear(it, allowance.moves_early && !finished_first));
-        let own = self
-            .donors(segments)
-            .take(tries)
-            .filter(|it| finished_first && it.is_same_stream && is_clear(it, allowance.moves_early));
-        let any = self.donors(usize::MAX).take_while(|_| allowance.insists).filter(|it| is_clear(it, true));
-        let mut donors = near.chain(own).chain(any);
+        let open = pages.iter_mut().rev().filter(|page| is_open(page)).take(wanted);
+        // A miss that could create pages instead gives up the search early.
+        let is_thorough = is_short_of_room || allowance.insists;
+        let (segments, tries) =
+            if is_thorough { (usize::MAX, usize::MAX) } else { (SEGMENTS_SEARCHED, 4 * wanted + 64) };
+        let vacant = || self.donors(segments, Slots::vacant_with_memory).take(tries);
+        let idle = || {
+            self.donors(segments, Slots::idle_with_memory).take(if allowance.moves_max > 0 {
+                tries
+            } else {
+                0
+            })
+        };
+        // Its own stream will soon want a gap again, so only a large saving is worth taking the pages from it.
+        let is_worthwhile = |donor: &Donor| allowance.moves_early || !donor.is_same_stream;
+        let mut donors = vacant()
+            .filter(|donor| is_clear(donor, false))
+            .chain(vacant().filter(|donor| is_clear(donor, is_thorough)))
+            .chain(idle().filter(|donor| is_worthwhile(donor) && is_clear(donor, false)))
+            .chain(idle().filter(|donor| donor.is_same_stream && is_clear(donor, allowance.moves_early)))
+            .chain(idle().filter(|donor| is_clear(donor, allowance.moves_early)));
+        let mut moves_left = allowance.moves_max;
         for (_, source) in open {
-            if !donors.any(|donor| take(source, donor)) {
+            let Some(donor) =
+                donors.find(|&donor| (donor.is_vacant || moves_left > 0) && take(source, donor))
+            else {
                 break;
-            }
+            };
+            moves_left -= usize::from(!donor.is_vacant);
         }
         (pages, last_use)
     }
@@ -230,13 +253,17 @@ impl Target<'_> {
         (self.may_give(id) && slots.are_idle(slot..slot + 1)).then(|| self.donor(id, slot))?
     }
 
-    /// The idle pages of the target's segment, and then of up to `count` others.
-    fn donors(&self, count: usize) -> impl Iterator<Item = Donor> {
+    /// The pages in some slots of the target's segment, and then of up to `count` others.
+    fn donors<I: Iterator<Item = usize>>(
+        &self,
+        count: usize,
+        slots_of: impl Fn(&'a Slots) -> I,
+    ) -> impl Iterator<Item = Donor> {
         let heap = &self.books.heap;
         let others = heap.segments_with_idle_pages().take(count).filter(|&id| id != self.segment_id);
         let segments = [self.segment_id].into_iter().chain(others).filter(|&id| self.may_give(id));
         segments.flat_map(move |id| {
-            heap.segment(id).slots().idle_with_memory().filter_map(move |slot| self.donor(id, slot))
+            slots_of(heap.segment(id).slots()).filter_map(move |slot| self.donor(id, slot))
         })
     }
 
@@ -255,15 +282,23 @@ impl Target<'_> {
             page,
             home,
             last_free: segment.slots().last_free(slot..slot + 1),
+            is_vacant: segment.slots().is_vacant(slot),
             is_same_stream: books.heap.arena(segment.arena).key.stream == self.request.key.stream,
         })
     }
 
-    /// Joins new pages while the segment has been growing with no free.
+    /// Joins the new pages of a block that looks like a weight.
     fn lengthen(&self, mut pages: Vec<(Range<u64>, Source)>) -> Vec<(Range<u64>, Source)> {
-        let slot_bytes = self.slots.slot_bytes();
-        let earlier_bytes = self.segment.bytes_since_free.saturating_sub(new_bytes(&pages));
-        let bytes_max = (earlier_bytes / GROWTH_PER_LONG_PAGE).min(LONG_PAGE_SLOTS_MAX * slot_bytes);
+        let (slot_bytes, growth) = (self.slots.slot_bytes(), &self.segment.growth);
+        // A budget that the user has set comes first, and needs pages that can move.
+        let is_weight = self.books.config.max_waste.flatten().is_none()
+            && growth.bytes / GROWTH_PER_WEIGHT >= self.request.bytes
+            && growth.count_of(self.request.bytes) > 2;
+        let bytes_max = if is_weight {
+            (growth.bytes / GROWTH_PER_LONG_PAGE).min(LONG_PAGE_SLOTS_MAX * slot_bytes)
+        } else {
+            0
+        };
         pages.dedup_by(|(high, high_source), (low, low_source)| {
             let joins = (*low_source, *high_source, low.end) == (Source::New, Source::New, high.start)
                 && high.end - low.start <= bytes_max

@@ -90,10 +90,15 @@ pub fn next_step(books: &Books, request: &Request, place: Place, tried: &Tried) 
         return Step::AskForRoom;
     }
     let least_bytes = books.tally.live_bytes() + bytes;
-    if least_bytes > limit_bytes || (least_bytes > capacity_bytes && tried.ask_for_room) {
-        let may_probe = !tried.probe && least_bytes <= limit_bytes && books.page_unit_bytes.is_some();
-        if may_probe || least_bytes > limit_bytes || key.is_expandable {
-            return if may_probe { Step::Probe(least_bytes.saturating_sub(held_bytes)) } else { Step::Fail };
+    if least_bytes > limit_bytes {
+        return Step::Fail;
+    }
+    // A pool's own source may have memory that the driver's figure knows nothing of.
+    if least_bytes > capacity_bytes && tried.ask_for_room && !books.private.has_source(key.pool) {
+        match books.page_unit_bytes {
+            Some(_) if !tried.probe => return Step::Probe(least_bytes.saturating_sub(held_bytes)),
+            None if bytes <= books.budget.device_bytes() => {}
+            _ => return Step::Fail,
         }
     }
 
@@ -147,11 +152,17 @@ pub fn next_step(books: &Books, request: &Request, place: Place, tried: &Tried) 
             let granted_bytes = if tried.refusals > 0 { tried.granted_bytes } else { u64::MAX };
             let room_bytes = most_bytes.saturating_sub(held_bytes).min(granted_bytes);
             for may_cut_short in [false, true].into_iter().filter(|&is_cut| !is_cut || tried.release_all) {
-                match plan_pages(books, request, id, Room { bytes: room_bytes, may_cut_short }) {
+                match plan_pages(
+                    books,
+                    request,
+                    id,
+                    Room { bytes: room_bytes, is_final: tried.wait, may_cut_short },
+                ) {
                     Outcome::Plan(plan) => return Step::Back(plan),
                     Outcome::Window(bytes) => {
                         return Step::Reserve { bytes, bytes_min: bytes, slot_bytes: None };
                     }
+                    Outcome::Wait => return Step::Wait,
                     Outcome::NoRoom if !tried.ask_for_room => return Step::AskForRoom,
                     Outcome::NoRoom => {}
                 }
