@@ -22,14 +22,14 @@ fn size_zero_is_address_zero_and_leaves_no_trace() {
 #[test]
 fn huge_sizes_fail_without_flushing_the_cache() {
     for rig in Rig::both(GIB, "roundup_power2_divisions:4") {
-        rig.put(rig.get(64 * MIB, MAIN));
+        rig.put(rig.get(80 * MIB, MAIN));
         for bytes in [GIB + 1, 1 << 59, (1 << 60) - 1, 1 << 60, u64::MAX - 511, u64::MAX] {
             let Err(Error::OutOfMemory(figures)) = rig.allocate(bytes, MAIN) else {
                 panic!("{bytes} fitted")
             };
             assert_eq!(figures.request_bytes, bytes);
         }
-        assert_eq!((rig.held_mib(), rig.device.counters().syncs), (64, 0));
+        assert_eq!((rig.held_mib(), rig.device.counters().syncs), (80, 0));
     }
 }
 
@@ -60,11 +60,11 @@ fn a_pending_block_cannot_be_freed_again() {
 #[test]
 fn blocks_split_and_merge_back() {
     for rig in Rig::both(GIB, "") {
-        let whole = rig.put(rig.get(96 * MIB, MAIN));
-        let [low, middle, high] = [(); 3].map(|()| rig.get(32 * MIB, MAIN));
-        assert_eq!(rig.held_mib(), 96);
+        let whole = rig.put(rig.get(120 * MIB, MAIN));
+        let [low, middle, high] = [(); 3].map(|()| rig.get(40 * MIB, MAIN));
+        assert_eq!(rig.held_mib(), 120);
         rig.put_all([low, high, middle]);
-        assert_eq!((rig.get(96 * MIB, MAIN).address, rig.held_mib()), (whole, 96));
+        assert_eq!((rig.get(120 * MIB, MAIN).address, rig.held_mib()), (whole, 120));
     }
 }
 
@@ -106,7 +106,7 @@ fn the_backing_follows_the_setting_and_the_device() {
 #[test]
 fn statistics_have_pytorchs_meanings() {
     for rig in Rig::both(GIB, "") {
-        let (small, large) = (rig.get(1000, MAIN), rig.get(30 * MIB - 1, MAIN));
+        let (small, large) = (rig.get(1000, MAIN), rig.get(40 * MIB - 1, MAIN));
         let side = rig.device.create_stream();
         rig.record_stream(large.address, side).unwrap();
         rig.device.use_buffer(large.address, side);
@@ -115,23 +115,23 @@ fn statistics_have_pytorchs_meanings() {
         let stats = rig.stats();
         assert_eq!(
             (stats.allocated_bytes.all.current, stats.allocated_bytes.all.peak),
-            (1024, 30 * MIB + 1024)
+            (1024, 40 * MIB + 1024)
         );
         assert_eq!(
             (stats.allocated_bytes.small.current, stats.allocated_bytes.large.decreased),
-            (1024, 30 * MIB)
+            (1024, 40 * MIB)
         );
-        assert_eq!((stats.active_bytes.all.current, stats.active_bytes.all.decreased), (30 * MIB + 1024, 0));
-        assert_eq!(stats.requested_bytes.all.current, 30 * MIB + 999);
+        assert_eq!((stats.active_bytes.all.current, stats.active_bytes.all.decreased), (40 * MIB + 1024, 0));
+        assert_eq!(stats.requested_bytes.all.current, 40 * MIB + 999);
         assert_eq!((stats.allocated_blocks.all.current, stats.active_blocks.all.current), (1, 2));
         assert_eq!(
             (stats.reserved_bytes.small.current, stats.reserved_bytes.large.current),
-            (2 * MIB, 30 * MIB)
+            (2 * MIB, 40 * MIB)
         );
         let split_bytes = if rig.has_pages { 0 } else { 2 * MIB - 1024 };
         assert_eq!(stats.inactive_split_bytes.all.current, split_bytes);
-        assert!((stats.fragmentation() - 1.0 / 16.0).abs() < 0.001);
-        assert!(stats.to_string().contains("reserved         32.00 MiB   32.00 MiB"), "{stats}");
+        assert!((stats.fragmentation() - 1.0 / 21.0).abs() < 0.001);
+        assert!(stats.to_string().contains("reserved         42.00 MiB   42.00 MiB"), "{stats}");
 
         rig.empty_cache().unwrap();
         rig.reset_peaks();
@@ -145,7 +145,7 @@ fn statistics_have_pytorchs_meanings() {
 
 #[test]
 fn a_snapshot_tiles_what_is_held() {
-    for rig in Rig::both(GIB, "") {
+    for rig in Rig::both(GIB, BUDGET) {
         let teeth = rig.comb();
         let _wide = rig.get(200 * MIB, MAIN);
         let segments = rig.snapshot().segments;
@@ -208,4 +208,49 @@ fn a_free_from_a_callback_makes_no_driver_call_and_lands_later() {
         assert_eq!(rig.device.counters().all_calls(), calls);
         assert_eq!(rig.stats().allocated_blocks.all.current, 0);
     }
+}
+
+#[test]
+fn an_allocation_goes_back_only_to_the_allocator_that_it_came_from() {
+    let [first, second] = [(); 2].map(|()| Rig::pages(GIB, ""));
+    let [one, other] = [&first, &second].map(|rig| rig.allocate(MIB, MAIN).unwrap());
+    let address = one.address();
+    assert_eq!(address, other.address());
+    assert_eq!(second.free(one), Err(Error::UnknownAddress(address)));
+    assert_eq!(second.block_bytes(address), Some(MIB));
+}
+
+#[test]
+fn peaks_are_running_figures() {
+    let rig = Rig::pages(8 * GIB, "expandable_segments:False");
+    rig.put(rig.get(GIB, MAIN));
+    rig.reset_peaks();
+    let side = rig.device.create_stream();
+    for _ in 0..16 {
+        let buffer = rig.get(256 * MIB, MAIN);
+        rig.record_stream(buffer.address, side).unwrap();
+        rig.put(buffer);
+        rig.finish_work();
+    }
+    let stats = rig.stats();
+    assert_eq!((stats.active_bytes.all.peak, stats.inactive_split_bytes.all.peak), (256 * MIB, 768 * MIB));
+}
+
+#[test]
+fn the_end_of_a_segment_is_used_last() {
+    let rig = Rig::pages(GIB, "");
+    let (gap, _wall) = (rig.get(100 * MIB, MAIN), rig.get(10 * MIB, MAIN));
+    let gap = rig.put(gap);
+    assert_eq!(rig.get(2 * MIB, MAIN).address, gap, "the 10 MiB after the wall fit better, but can grow");
+}
+
+#[test]
+fn after_empty_cache_the_lowest_run_that_is_long_enough_is_used() {
+    let rig = Rig::pages(4 * GIB, "");
+    let [low, wall, high, _top] = [100, 20, 100, 20].map(|mib| rig.get(mib * MIB, MAIN));
+    let (low, _) = (rig.put(low), rig.put(high));
+    rig.empty_cache().unwrap();
+    assert_eq!(rig.get(200 * MIB, MAIN).address, low + 240 * MIB);
+    rig.put(wall);
+    assert_eq!(rig.get(200 * MIB, MAIN).address, low);
 }

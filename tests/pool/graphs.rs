@@ -22,12 +22,12 @@ fn capture(rig: &Rig, bytes: u64) -> u64 {
 #[test]
 fn a_graphs_memory_stays_put_until_its_pool_is_released() {
     for rig in Rig::both(GIB, "") {
-        let address = capture(&rig, 512 * MIB);
-        let backing = rig.device.physical(address, 512 * MIB);
+        let address = capture(&rig, 500 * MIB);
+        let backing = rig.device.physical(address, 500 * MIB);
         assert!(matches!(rig.allocate(600 * MIB, MAIN), Err(Error::OutOfMemory(_))));
-        rig.put(rig.get(512 * MIB, MAIN));
+        rig.put(rig.get(500 * MIB, MAIN));
         rig.empty_cache().unwrap();
-        assert_eq!((rig.held_mib(), rig.device.physical(address, 512 * MIB)), (512, backing));
+        assert_eq!((rig.held_mib(), rig.device.physical(address, 500 * MIB)), (500, backing));
 
         rig.release_pool(GRAPH).unwrap();
         rig.put(rig.get(GIB, MAIN));
@@ -110,24 +110,24 @@ fn an_unannounced_capture_gets_a_pool_of_its_own() {
         for rig in Rig::both(GIB, settings) {
             let stream = rig.device.create_stream();
             if is_warm {
-                rig.put(rig.get(64 * MIB, stream));
+                rig.put(rig.get(60 * MIB, stream));
             }
             let capture_id = rig.device.begin_capture(stream);
-            let address = rig.put(rig.get(64 * MIB, stream));
+            let address = rig.put(rig.get(60 * MIB, stream));
             rig.device.end_capture(stream);
-            assert_ne!(rig.put(rig.get(64 * MIB, stream)), address);
+            assert_ne!(rig.put(rig.get(60 * MIB, stream)), address);
             rig.empty_cache().unwrap();
-            assert_eq!((rig.held_mib(), rig.pool_users(PoolId::for_capture(capture_id))), (64, 1));
+            assert_eq!((rig.held_mib(), rig.pool_users(PoolId::for_capture(capture_id))), (60, 1));
         }
     }
 }
 
 #[test]
 fn a_graph_takes_over_finished_idle_pages() {
-    let rig = Rig::pages(4 * GIB, "");
-    rig.put(rig.get(512 * MIB, MAIN));
+    let rig = Rig::pages(4 * GIB, BUDGET);
+    rig.put(rig.get(500 * MIB, MAIN));
     rig.finish_work();
-    capture(&rig, 512 * MIB);
+    capture(&rig, 500 * MIB);
     assert!(rig.held_mib() < 560, "{}", rig.held_mib());
 }
 
@@ -153,4 +153,50 @@ fn a_pool_can_draw_on_the_callers_own_memory() {
     (0..2).for_each(|_| rig.release_pool(GRAPH).unwrap());
     rig.empty_cache().unwrap();
     assert!(source.1.lock().unwrap().is_empty());
+}
+
+#[test]
+fn three_thousand_private_pools_work() {
+    let rig = Rig::pages(80 * GIB, "");
+    for number in 1..=3000 {
+        rig.begin_pool(PoolId(0, number), PoolScope::CurrentThread).unwrap();
+        let _leaked = [KIB, 2 * MIB].map(|bytes| rig.allocate(bytes, MAIN).unwrap());
+        rig.end_pool(PoolId(0, number)).unwrap();
+    }
+    assert_eq!(rig.held_mib(), 3000 * 22);
+}
+
+#[test]
+fn the_cap_on_addresses_names_itself() {
+    let rig = Rig::pages(64 << 40, "large_segment_size_mb:2048");
+    let error = (1..1000).find_map(|number| {
+        rig.begin_pool(PoolId(0, number), PoolScope::CurrentThread).unwrap();
+        rig.allocate(2 * MIB, MAIN).err()
+    });
+    assert!(error.unwrap().to_string().contains("16 TiB of reserved addresses"));
+}
+
+#[test]
+fn emptying_one_pool_leaves_the_cache() {
+    for rig in Rig::both(GIB, "") {
+        rig.put(rig.get(200 * MIB, MAIN));
+        capture(&rig, 100 * MIB);
+        rig.empty_pool(GRAPH).unwrap();
+        assert_eq!(rig.held_mib(), 300, "the graph may still be replayed");
+        rig.release_pool(GRAPH).unwrap();
+        rig.empty_pool(GRAPH).unwrap();
+        assert_eq!(rig.held_mib(), 200);
+    }
+}
+
+#[test]
+fn a_pool_lends_its_idle_block_only_if_its_rules_say_so() {
+    for rig in Rig::both(GIB, "") {
+        rig.begin_pool(GRAPH, PoolScope::CurrentThread).unwrap();
+        let address = rig.put(rig.get(600 * MIB, MAIN));
+        rig.end_pool(GRAPH).unwrap();
+        assert!(rig.allocate(600 * MIB, MAIN).is_err());
+        rig.change_pool_rules(GRAPH, &|rules| rules.use_on_oom = true).unwrap();
+        assert_eq!(rig.get(600 * MIB, MAIN).address, address);
+    }
 }

@@ -1,9 +1,11 @@
 //! The pool's behaviour, on the strict simulated device.
 
 mod basics;
+mod foreign_code;
 mod graphs;
 mod moving;
 mod options;
+mod readers;
 mod rig;
 mod shadow;
 mod shortage;

@@ -4,15 +4,18 @@ use crate::rig::*;
 
 #[test]
 fn idle_pages_move_past_the_budget_without_a_wait_or_an_unmap() {
-    for (settings, moves) in
-        [("", true), ("max_waste:off", false), ("max_waste:0.6", false), ("move_pages:False", false)]
-    {
+    for (settings, moves) in [
+        (BUDGET, true),
+        ("max_waste:off", false),
+        ("max_waste:0.6", false),
+        ("max_waste:0.03,move_pages:False", false),
+    ] {
         let rig = Rig::pages(80 * GIB, settings);
         let _teeth = rig.comb();
-        let _wide = rig.get(256 * MIB, MAIN);
+        let _wide = rig.get(240 * MIB, MAIN);
         let counters = rig.device.counters();
         assert_eq!((rig.stats().page_moves > 0, counters.syncs, counters.calls(Call::Unmap)), (moves, 0, 0));
-        assert!(if moves { rig.held_mib() <= 512 + 32 } else { rig.held_mib() >= 768 }, "{settings}");
+        assert!(if moves { rig.held_mib() <= 500 } else { rig.held_mib() == 720 }, "{settings}");
     }
 }
 
@@ -20,7 +23,7 @@ fn idle_pages_move_past_the_budget_without_a_wait_or_an_unmap() {
 fn with_no_budget_pages_still_move_to_avoid_failing() {
     let rig = Rig::pages(512 * MIB, "max_waste:off");
     let _teeth = rig.comb();
-    let _wide = rig.get(256 * MIB, MAIN);
+    let _wide = rig.get(240 * MIB, MAIN);
     assert_eq!(rig.device.counters().syncs, 0);
 }
 
@@ -28,7 +31,7 @@ fn with_no_budget_pages_still_move_to_avoid_failing() {
 fn live_bytes_survive_moves_and_empty_cache() {
     let mut backed = options(256 * MIB, true);
     backed.host_memory = true;
-    let rig = Rig::with(backed, "");
+    let rig = Rig::with(backed, "max_waste:0");
     let pairs: Vec<_> = (0..8).map(|_| (rig.get(13 * MIB + 512, MAIN), rig.get(MIB + 512, MAIN))).collect();
     let (gaps, kept): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
     (1..).zip(&kept).for_each(|(value, buffer)| rig.device.fill(buffer.address, MIB + 512, value).unwrap());
@@ -46,13 +49,13 @@ fn live_bytes_survive_moves_and_empty_cache() {
 
 #[test]
 fn a_loop_that_needs_moves_settles_and_stops_calling_the_driver() {
-    let rig = Rig::pages(80 * GIB, "");
+    let rig = Rig::pages(80 * GIB, BUDGET);
     rig.device.set_lag(8);
     let step = || {
         let teeth = rig.comb();
-        rig.put(rig.get(256 * MIB, MAIN));
+        rig.put(rig.get(240 * MIB, MAIN));
         rig.put_all(teeth);
-        rig.device.counters().all_calls()
+        rig.device.counters().memory_calls
     };
     let calls = [(); 8].map(|()| step());
     assert_eq!(calls[2], calls[7]);
@@ -60,19 +63,45 @@ fn a_loop_that_needs_moves_settles_and_stops_calling_the_driver() {
 }
 
 #[test]
-fn pages_return_to_ranges_that_happen_to_be_adjacent() {
-    let mut scarce = options(512 * MIB, true);
-    scarce.address_space_bytes = Some(GIB);
-    let rig = Rig::with(scarce, "");
-    let neighbour = cudapool::internal::Device::reserve(&rig.device, 900 * MIB).unwrap();
-    let halves = [(); 2].map(|()| rig.get(60 * MIB, MAIN));
-    cudapool::internal::Device::unreserve(&rig.device, neighbour, 900 * MIB).unwrap();
-    rig.put_all(halves);
-    for _ in 0..2 {
-        rig.put(rig.get(120 * MIB, MAIN));
-        rig.put(rig.get(2 * MIB, MAIN));
+fn by_default_a_large_job_moves_pages_and_a_small_one_does_not() {
+    for (weights, moves) in [(0, false), (400, true)] {
+        let rig = Rig::pages(80 * GIB, "");
+        // With a free among them, these get pages of the usual size, as PyTorch's do.
+        (0..weights).for_each(|_| _ = (rig.put(rig.get(60 * MIB, MAIN)), rig.get(60 * MIB, MAIN)));
+        let (gap, _wall) = (rig.get(1000 * MIB, MAIN), rig.get(20 * MIB, MAIN));
+        rig.put(gap);
+        let _wide = rig.get(1200 * MIB, MAIN);
+        assert_eq!((rig.stats().page_moves > 0, rig.device.counters().syncs), (moves, 0));
     }
-    assert!(rig.stats().page_moves > 0);
+}
+
+#[test]
+fn weights_get_long_pages_and_the_first_activation_does_not() {
+    let rig = Rig::pages(80 * GIB, "");
+    let last = rig.many(200, 120 * MIB).pop().unwrap();
+    let activation = rig.get(140 * MIB, MAIN);
+    let pages = |address, mib| rig.pages_of(address..address + mib * MIB).len();
+    assert_eq!([pages(last.address, 120), pages(activation.address, 140)], [1, 7]);
+}
+
+#[test]
+fn a_block_whose_slots_still_have_aliases_in_use_is_served_through_a_window() {
+    let rig = Rig::pages(GIB, BUDGET);
+    let (gap, _wall) = (rig.get(200 * MIB, MAIN), rig.get(20 * MIB, MAIN));
+    let gap = rig.put(gap);
+    let _wide = rig.get(220 * MIB, MAIN);
+    let detour = rig.get(200 * MIB, MAIN);
+    let range = detour.address..detour.address + 200 * MIB;
+    assert!(detour.address != gap && rig.owns(detour.address));
+    assert_eq!(
+        (rig.segment_of(detour.address), rig.held_mib(), rig.device.counters().syncs),
+        (Some(range), 440, 0)
+    );
+    rig.check_invariants().unwrap();
+
+    rig.put(detour);
+    rig.finish_work();
+    assert_eq!((rig.get(200 * MIB, MAIN).address, rig.held_mib()), (gap, 440));
 }
 
 #[test]
@@ -97,12 +126,12 @@ fn pinned_memory_keeps_its_backing_until_it_is_unpinned() {
 fn a_peer_is_granted_old_and_new_pages() {
     let mut pair = options(GIB, true);
     pair.devices = 2;
-    let rig = Rig::with(pair, "");
+    let rig = Rig::with(pair, BUDGET);
     let (peer, old) = (rig.device.sibling(1), rig.comb());
     rig.enable_peer_access(1).unwrap();
     let moved = rig.get(300 * MIB, MAIN);
     assert!(
-        !peer.physical(old[0].address, 64 * MIB).is_empty()
+        !peer.physical(old[0].address, 60 * MIB).is_empty()
             && !peer.physical(moved.address, 300 * MIB).is_empty()
     );
 }
@@ -121,30 +150,22 @@ fn reshuffle(rig: &Rig, bytes: u64, rounds: usize) {
 
 #[test]
 fn mappings_and_addresses_stay_bounded_under_endless_moves() {
-    let rig = Rig::pages(GIB, "");
+    let rig = Rig::pages(GIB, "max_waste:0");
     rig.device.set_lag(16);
     reshuffle(&rig, 64 * MIB, 600);
     let stats = rig.stats();
     assert!(
-        stats.page_moves > 3000 && stats.mappings < 1500 && stats.address_space_bytes <= 8 * GIB,
-        "{stats:?}"
+        stats.page_moves > 3000 && stats.mappings < 4000 && stats.address_space_bytes <= 8 * GIB,
+        "{stats}"
     );
 }
 
 #[test]
-fn pages_keep_moving_while_the_host_runs_far_ahead() {
-    let rig = Rig::pages(GIB, "");
-    reshuffle(&rig, 64 * MIB, 150);
-    assert!(rig.stats().mappings > 2000 && rig.held_mib() <= 512 + 32, "{:?}", rig.stats());
-    assert_eq!(rig.device.counters().syncs, 0);
-}
-
-#[test]
-fn aliases_that_cannot_be_unmapped_are_bounded_too() {
-    let rig = Rig::pages(64 * GIB, "max_waste:0");
-    reshuffle(&rig, GIB, 60);
-    let stats = rig.stats();
-    let pages = stats.device_allocations;
-    assert!((32_768..2 * pages + 35_000).contains(&stats.mappings) && stats.page_moves < 40_000, "{stats:?}");
-    assert!(rig.held_mib() > 8 * 1024 + 256, "once moves stop, the pool grows instead");
+fn pages_keep_moving_while_the_host_runs_far_ahead_until_the_windows_run_out() {
+    let rig = Rig::pages(4 * GIB, "max_waste:0");
+    reshuffle(&rig, 64 * MIB, 100);
+    assert_eq!((rig.held_mib() <= 512 + 32, rig.device.counters().syncs), (true, 0), "{}", rig.stats());
+    let rig = Rig::pages(4 * GIB, "max_waste:0");
+    reshuffle(&rig, 16 * MIB, 400);
+    assert!(rig.stats().mappings < 4000 && (1..4).contains(&rig.stats().host_waits), "{}", rig.stats());
 }

@@ -60,15 +60,60 @@ fn garbage_collection_releases_the_longest_idle_memory() {
 }
 
 #[test]
-fn garbage_collection_of_pages_resumes_once_their_work_has_finished() {
-    let rig = Rig::pages(1000 * MIB, "move_pages:False,garbage_collection_threshold:0.4");
-    rig.put(rig.get(KIB, MAIN));
-    two_idle_blocks(&rig);
-    let _wide = rig.get(300 * MIB, MAIN);
-    assert_eq!((rig.held_mib(), rig.device.counters().syncs), (742, 0));
-    rig.finish_work();
-    rig.put_all(rig.many(64, KIB));
-    assert_eq!(rig.held_mib(), 400);
+fn garbage_collection_does_not_thrash_below_the_live_peak() {
+    let calls = ["", "garbage_collection_threshold:0.3"].map(|settings| {
+        let rig = Rig::pages(8 * GIB, settings);
+        rig.device.set_lag(0);
+        for step in 0..40 {
+            rig.put_all(rig.many(100, 60 * MIB));
+            rig.put(rig.get(KIB, if step % 2 == 0 { MAIN } else { rig.device.create_stream() }));
+        }
+        rig.device.counters().memory_calls
+    });
+    assert!(calls[0] < calls[1] && calls[1] < 2 * calls[0], "{calls:?}");
+}
+
+#[test]
+fn empty_cache_with_nothing_to_release_does_not_wait() {
+    for rig in Rig::both(GIB, "") {
+        let _kept = rig.get(64 * MIB, MAIN);
+        rig.empty_cache().unwrap();
+        assert_eq!(rig.device.counters().syncs, 0);
+    }
+}
+
+#[test]
+fn after_empty_cache_a_smaller_stage_is_held_to_its_own_peak() {
+    let rig = Rig::pages(16 * GIB, BUDGET);
+    rig.put(rig.get(8 * GIB, MAIN));
+    rig.empty_cache().unwrap();
+    let _stage = (rig.comb(), rig.get(240 * MIB, MAIN));
+    assert_eq!(rig.held_mib(), 500);
+}
+
+#[test]
+fn a_fraction_is_rounded_and_can_be_filled() {
+    for rig in Rig::both(25_386_352_640, "") {
+        for mib in (20..220).step_by(2) {
+            rig.set_memory_fraction((mib * MIB) as f64 / 25_386_352_640.0).unwrap();
+            rig.put(rig.get(mib * MIB, MAIN));
+            rig.empty_cache().unwrap();
+        }
+    }
+}
+
+#[test]
+fn the_backing_can_change_while_running() {
+    let rig = Rig::pages(GIB, "");
+    for is_expandable in [true, false, true] {
+        rig.reconfigure(&format!("expandable_segments:{is_expandable}").parse().unwrap()).unwrap();
+        let buffer = rig.get(60 * MIB, MAIN);
+        assert_eq!(
+            rig.pages_of(buffer.address..buffer.address + 60 * MIB).len(),
+            if is_expandable { 3 } else { 0 }
+        );
+        rig.put(buffer);
+    }
 }
 
 #[test]
@@ -76,9 +121,9 @@ fn empty_cache_keeps_only_what_is_live() {
     for rig in Rig::both(GIB, "") {
         let teeth = rig.comb();
         rig.put(rig.get(KIB, rig.device.create_stream()));
-        assert!(rig.held_mib() >= 512);
+        assert!(rig.held_mib() >= 480);
         rig.empty_cache().unwrap();
-        assert_eq!(rig.held_mib(), 256);
+        assert_eq!(rig.held_mib(), 240);
         rig.put_all(teeth);
         rig.empty_cache().unwrap();
         assert_eq!((rig.held_mib(), rig.stats().address_space_bytes, rig.stats().mappings), (0, 0, 0));
@@ -93,7 +138,7 @@ fn a_limit_caps_what_is_held() {
                 rig.set_memory_fraction(0.125).unwrap();
             }
             let _teeth = rig.comb();
-            let _fits_in_the_gaps = rig.get(256 * MIB, MAIN);
+            let _fits_in_the_gaps = rig.get(272 * MIB, MAIN);
             let Err(Error::OutOfMemory(figures)) = rig.allocate(2 * MIB, MAIN) else {
                 panic!("past the limit")
             };

@@ -5,6 +5,8 @@ use std::ops::Deref;
 pub use cudapool::internal::{Call, GIB, KIB, MIB, SimOptions};
 use cudapool::{Allocation, Allocator, Error, Pool, SimDevice, Stream};
 
+/// Has the pool move every page that it can, where by default a small job moves none.
+pub const BUDGET: &str = "max_waste:0.03";
 pub const MAIN: Stream = Stream::LEGACY;
 /// Work finishes only when the host waits for it.
 pub const NEVER: u64 = u64::MAX;
@@ -64,10 +66,10 @@ impl Rig {
         buffers.into_iter().for_each(|buffer| _ = self.put(buffer));
     }
 
-    /// Allocates eight 64 MiB buffers and frees every other one. Returns the four that are left.
+    /// Allocates eight 60 MiB buffers and frees every other one. Returns the four that are left.
     pub fn comb(&self) -> Vec<Buffer> {
         let (gaps, teeth): (Vec<_>, Vec<_>) =
-            self.many(8, 64 * MIB).into_iter().enumerate().partition(|(i, _)| i % 2 == 0);
+            self.many(8, 60 * MIB).into_iter().enumerate().partition(|(i, _)| i % 2 == 0);
         self.put_all(gaps.into_iter().map(|(_, buffer)| buffer));
         teeth.into_iter().map(|(_, buffer)| buffer).collect()
     }

@@ -84,7 +84,7 @@ proptest! {
         lag_ticks in prop::sample::select(vec![0, 16, NEVER]),
         stream_count in 1..=3usize,
         settings in prop::sample::select(vec![
-            "", "max_waste:off", "max_split_size_mb:32", "garbage_collection_threshold:0.3", "move_pages:False",
+            "", "max_waste:off", "max_waste:0", BUDGET, "max_split_size_mb:32", "garbage_collection_threshold:0.3", "move_pages:False",
             "cross_stream_waits:False", "roundup_power2_divisions:2",
         ]),
     ) {

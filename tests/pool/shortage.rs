@@ -11,7 +11,7 @@ fn the_error_has_the_figures_and_the_pool_works_afterwards() {
         assert_eq!((figures.held_bytes, figures.largest_free_block_bytes), (902 * MIB, 2 * MIB - 1024));
         assert_eq!((figures.limit_bytes, figures.device_free_bytes), (GIB, 122 * MIB));
         assert!(figures.to_string().starts_with("CUDA out of memory. Tried to allocate 200.00 MiB."));
-        assert_eq!((rig.stats().retries, rig.stats().out_of_memory_errors), (1, 1));
+        assert_eq!((rig.stats().retries, rig.stats().out_of_memory_errors), (u64::from(!rig.has_pages), 1));
         rig.put(kept);
         rig.put(rig.get(1022 * MIB, MAIN));
     }
@@ -25,7 +25,7 @@ fn pending_frees_are_waited_for_before_failing() {
         rig.device.use_buffer(buffer.address, side);
         let address = rig.put(buffer);
         assert_eq!(rig.get(800 * MIB, MAIN).address, address);
-        assert_eq!((rig.stats().retries, rig.stats().device_frees), (1, 0));
+        assert_eq!((rig.stats().host_waits, rig.stats().device_frees), (1, 0));
     }
 }
 
@@ -42,9 +42,9 @@ fn the_cache_is_released_before_failing() {
 fn memory_taken_by_another_process_is_made_up_by_moving_pages() {
     let rig = Rig::pages(4 * GIB, "max_waste:off");
     let _teeth = rig.comb();
-    rig.device.set_other_process_bytes(4 * GIB - (512 + 44) * MIB);
+    rig.device.set_other_process_bytes(4 * GIB - (480 + 60) * MIB);
     let _wide = rig.get(300 * MIB, MAIN);
-    assert_eq!((rig.held_mib(), rig.device.counters().syncs), (556, 0));
+    assert_eq!((rig.held_mib(), rig.device.counters().syncs), (540, 0));
 }
 
 #[test]
@@ -62,4 +62,29 @@ fn scarce_address_space_is_asked_for_in_smaller_ranges() {
     let rig = Rig::with(scarce, "");
     let _buffers = [KIB, 500 * MIB].map(|bytes| rig.get(bytes, MAIN));
     assert!(matches!(rig.allocate(3 * GIB, MAIN), Err(Error::OutOfMemory(_))));
+}
+
+#[test]
+fn a_request_that_cannot_fit_fails_after_one_call_and_keeps_the_cache() {
+    let rig = Rig::pages(80 * GIB, "");
+    rig.device.set_other_process_bytes(20 * GIB);
+    rig.put(rig.get(100 * MIB, MAIN));
+    let before = rig.device.counters();
+    assert!(matches!(rig.allocate(70 * GIB, MAIN), Err(Error::OutOfMemory(_))));
+    let after = rig.device.counters();
+    assert_eq!((after.memory_calls - before.memory_calls, after.syncs, rig.held_mib()), (1, 0, 100));
+}
+
+#[test]
+fn results_that_are_kept_do_not_break_up_the_room_for_a_batch() {
+    let rig = Rig::pages(3 * GIB, "");
+    for _ in 0..800 {
+        let [batch, hidden, activated] = [192, 768, 768].map(|mib| rig.get(mib * MIB, MAIN));
+        rig.put(hidden);
+        let output = rig.get(192 * MIB, MAIN);
+        rig.put_all([activated, batch]);
+        rig.get(3 * MIB / 2, MAIN);
+        rig.put(output);
+    }
+    assert!(rig.device.counters().memory_calls < 3 * 3 * 1024 / 20 + 10);
 }

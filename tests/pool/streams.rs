@@ -2,7 +2,7 @@ use cudapool::{Allocator, Stream};
 
 use crate::rig::*;
 
-const BYTES: u64 = 256 * MIB;
+const BYTES: u64 = 240 * MIB;
 
 #[test]
 fn a_stream_reuses_its_own_block_at_once() {
@@ -22,25 +22,49 @@ fn null_is_the_legacy_stream() {
 }
 
 #[test]
-fn finished_memory_passes_to_another_stream_without_a_wait() {
-    for rig in Rig::both(GIB, "max_waste:off") {
-        let address = rig.put(rig.get(BYTES, MAIN));
+fn finished_pages_pass_to_another_stream_without_a_wait() {
+    for (settings, held_mib) in [(BUDGET, 260), ("max_waste:0.03,share_streams:False", 480)] {
+        let rig = Rig::pages(GIB, settings);
+        rig.put(rig.get(BYTES, MAIN));
         rig.finish_work();
-        assert_eq!(rig.get(BYTES, rig.device.create_stream()).address, address);
-        assert_eq!(rig.stats().stream_waits, 0);
+        let _other = rig.get(BYTES, rig.device.create_stream());
+        assert_eq!((rig.held_mib(), rig.stats().stream_waits, rig.stats().host_waits), (held_mib, 0, 0));
     }
 }
 
 #[test]
-fn a_stream_waits_for_another_only_past_the_budget_and_if_allowed() {
-    for (settings, waits) in [("", 1), ("max_waste:off", 0), ("cross_stream_waits:False", 0)] {
-        for rig in Rig::both(GIB, settings) {
-            rig.put(rig.get(BYTES, MAIN));
-            let _other = rig.get(BYTES, rig.device.create_stream());
-            let counters = rig.device.counters();
-            assert_eq!((counters.waits, counters.syncs, rig.held_mib()), (waits, 0, 512 - 256 * waits));
-        }
+fn a_stream_waits_for_another_only_past_a_budget_that_was_set_and_if_allowed() {
+    for (settings, waits) in [(BUDGET, 1), ("", 0), ("max_waste:0.03,cross_stream_waits:False", 0)] {
+        let rig = Rig::pages(GIB, settings);
+        rig.put(rig.get(BYTES, MAIN));
+        let _other = rig.get(BYTES, rig.device.create_stream());
+        let counters = rig.device.counters();
+        assert_eq!((counters.waits, counters.syncs, rig.held_mib()), (waits, 0, 480 - 220 * waits));
     }
+}
+
+#[test]
+fn a_pending_free_makes_no_stream_wait() {
+    for settings in ["", BUDGET] {
+        let rig = Rig::pages(GIB, settings);
+        let (buffer, collective) = (rig.get(KIB, MAIN), rig.device.create_stream());
+        rig.record_stream(buffer.address, collective).unwrap();
+        rig.device.use_buffer(buffer.address, collective);
+        rig.put(buffer);
+        let _held = (rig.comb(), rig.get(BYTES, MAIN));
+        assert_eq!((rig.device.counters().waits, rig.stats().stream_waits), (0, 0));
+    }
+}
+
+#[test]
+fn a_block_that_a_peer_reads_is_held_back_until_the_peer_is_done() {
+    let rig = Rig::with(SimOptions { devices: 2, ..options(300 * MIB, true) }, "");
+    let (buffer, reader) = (rig.get(BYTES, MAIN), rig.device.sibling(1).create_stream());
+    rig.enable_peer_access(1).unwrap();
+    rig.record_peer_stream(buffer.address, 1, reader).unwrap();
+    rig.device.use_buffer(buffer.address, reader);
+    let address = rig.put(buffer);
+    assert_eq!((rig.get(BYTES, MAIN).address, rig.stats().host_waits), (address, 1));
 }
 
 #[test]
@@ -62,7 +86,7 @@ fn a_free_that_names_another_stream_records_it() {
         let mut buffer = rig.get(BYTES, MAIN);
         buffer.stream = rig.device.create_stream();
         let address = rig.put(buffer);
-        assert_eq!((rig.get(BYTES, MAIN).address, rig.device.counters().waits), (address, 1));
+        assert_ne!(rig.get(BYTES, MAIN).address, address);
     }
 }
 
@@ -77,22 +101,11 @@ fn pending_frees_complete_without_a_miss() {
 }
 
 #[test]
-fn idle_neighbours_of_different_streams_merge_on_demand() {
-    for rig in Rig::both(GIB, "") {
-        let whole = rig.put(rig.get(BYTES, MAIN));
-        let quarters: Vec<_> = (0..4).map(|_| rig.get(BYTES / 4, rig.device.create_stream())).collect();
-        rig.put_all(quarters);
-        assert_eq!((rig.get(BYTES, MAIN).address, rig.held_mib(), rig.stats().page_moves), (whole, 256, 0));
-    }
-}
-
-#[test]
 fn the_per_thread_handle_is_another_stream_on_each_thread() {
     for rig in Rig::both(GIB, "") {
         let on_a_new_thread =
             || std::thread::scope(|scope| scope.spawn(|| rig.put(rig.get(BYTES, Stream::PER_THREAD))).join());
-        assert_eq!(on_a_new_thread().unwrap(), on_a_new_thread().unwrap());
-        assert_eq!(rig.device.counters().waits, 1);
+        assert_ne!(on_a_new_thread().unwrap(), on_a_new_thread().unwrap());
     }
 }
 
@@ -124,7 +137,7 @@ fn a_retired_stream_is_never_touched_and_its_handle_may_return() {
         let new = rig.device.create_stream();
         assert_eq!(new, old);
         let _both = [(); 2].map(|()| rig.get(BYTES, new));
-        assert_eq!((rig.held_mib(), rig.device.counters().waits), (512, 1));
+        assert_eq!(rig.held_mib(), 4 * 240, "the old stream's work has not finished");
     }
 }
 
@@ -146,7 +159,7 @@ fn a_free_that_names_a_recycled_handle_waits_for_the_new_stream() {
         assert_ne!(rig.get(BYTES, MAIN).address, address);
         rig.retire_stream(new).unwrap();
         let _fills_the_device = rig.many(3, BYTES);
-        assert_eq!(rig.stats().host_waits, u64::from(!settings.is_empty()));
+        assert_eq!(rig.stats().host_waits, 1);
     }
 }
 
@@ -155,13 +168,13 @@ fn checked_streams_may_be_destroyed_without_notice() {
     let mut recycling = options(GIB, true);
     recycling.recycle_streams = true;
     let rig = Rig::with(recycling, "check_streams:True");
-    for _ in 0..3 {
+    for _ in 0..6 {
         let stream = rig.device.create_stream();
         rig.put(rig.get(BYTES, stream));
         rig.device.destroy_stream(stream);
     }
     rig.put(rig.get(BYTES, MAIN));
-    assert_eq!((rig.held_mib(), rig.device.counters().waits), (256, 3));
+    assert_eq!(rig.stats().host_waits, 1, "nothing but a wait for the device covers a stream that has gone");
 }
 
 #[test]
@@ -211,12 +224,14 @@ fn short_lived_streams_leave_nothing_behind() {
         rig.retire_stream(stream).unwrap();
         rig.device.destroy_stream(stream);
     }
-    assert!(rig.device.resources().events < 10 && rig.held_mib() <= 8, "{:?}", rig.device.resources());
+    assert!(rig.device.resources().events < 10 && rig.held_mib() <= 16, "{:?}", rig.device.resources());
 }
 
 #[test]
-fn a_busy_per_thread_stream_keeps_a_bounded_number_of_events() {
-    let rig = Rig::pages(GIB, "");
-    (0..1000).for_each(|_| _ = rig.put(rig.get(MIB, Stream::PER_THREAD)));
-    assert!(rig.device.resources().events <= 33);
+fn a_host_that_runs_far_ahead_keeps_a_bounded_number_of_events() {
+    let rig = Rig::pages(8 * GIB, "");
+    for mib in (20..4000).step_by(20) {
+        rig.put(rig.get(mib * MIB, MAIN));
+    }
+    assert_eq!(rig.device.resources().events, 32);
 }

@@ -39,7 +39,7 @@ fn step(rig: &Rig, streams: [Stream; 2]) {
 
 #[test]
 fn a_warm_step_calls_neither_the_driver_nor_the_heap() {
-    for settings in ["max_waste:off", "max_waste:off,max_split_size_mb:128,roundup_power2_divisions:4"] {
+    for settings in ["", "share_streams:False", "max_split_size_mb:128,roundup_power2_divisions:4"] {
         for rig in Rig::both(4 * GIB, settings) {
             let streams = [MAIN, rig.device.create_stream()];
             let counts = [(); 4].map(|()| {
@@ -53,14 +53,11 @@ fn a_warm_step_calls_neither_the_driver_nor_the_heap() {
 }
 
 #[test]
-fn the_per_thread_stream_only_records_an_event_at_each_free() {
+fn a_warm_step_on_the_per_thread_stream_calls_no_driver_either() {
     let rig = Rig::pages(4 * GIB, "");
-    (0..5).for_each(|_| step(&rig, [Stream::PER_THREAD; 2]));
-    let before = rig.device.counters();
-    step(&rig, [Stream::PER_THREAD; 2]);
-    let after = rig.device.counters();
-    // Recording is preceded by the check that the stream is not capturing.
-    let [records, checks] =
-        [Call::RecordEvent, Call::CaptureId].map(|call| after.calls(call) - before.calls(call));
-    assert_eq!((records, checks, after.all_calls() - before.all_calls()), (14, 14, 28));
+    let calls = [(); 3].map(|()| {
+        step(&rig, [Stream::PER_THREAD; 2]);
+        rig.device.counters().all_calls()
+    });
+    assert_eq!(calls[0], calls[2]);
 }
