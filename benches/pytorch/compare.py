@@ -18,7 +18,8 @@ from replayer import MIB, ROOT, TARGET, Contender
 from scripts import Script, load, stress
 
 Row = dict[str, Any]
-MAX_WASTES = ["off", "0.1", "0.05", "0.03", "0.018", "0.01", "0.005", "0"]
+MAX_WASTES = ["off", "unset", "0.05", "0.03", "0.018", "0.01", "0.005"]
+CARDS_GIB = (8, 12, 16, 24, 32, 40, 48, 80, 96, 141, 192, 1024)
 
 
 def excess_pct(held_bytes: int, script: Script) -> float:
@@ -26,22 +27,26 @@ def excess_pct(held_bytes: int, script: Script) -> float:
 
 
 def score(contender: Contender, script: Script, is_quick: bool) -> Row:
-    ample = contender.replay("check", script)
+    """On the smallest real card with 15% to spare. A trace that does not fit it is scored with room, and marked."""
+    card_gib = next(gib for gib in CARDS_GIB if gib << 30 >= 1.15 * script.peak_live_bytes)
+    card = contender.replay("check", script, card_gib << 30)
+    fits_card, card = card["fits"], card if card["fits"] else contender.replay("check", script)
     tight = contender.replay("check", script, int(script.peak_live_bytes * 1.02) + 32 * MIB)
     row = {
         "trace": script.name,
         "allocator": contender.name,
         "live_mib": script.peak_live_bytes // MIB,
-        "held_mib": ample["peak_held"] // MIB,
-        "waste_pct": excess_pct(ample["peak_held"], script),
-        **{key: ample[key] for key in ("calls", "late_calls")},
-        "driver_ms": round(ample["driver_nanos"] / 1e6, 1),
-        "late_driver_ms": round(ample["late_driver_nanos"] / 1e6, 1),
-        **{key: ample[key] for key in ("late_syncs", "waits", "left_held")},
+        "card_gib": card_gib if fits_card else None,
+        "held_mib": card["peak_held"] // MIB,
+        "waste_pct": excess_pct(card["peak_held"], script),
+        **{key: card[key] for key in ("calls", "late_calls")},
+        "driver_ms": round(card["driver_nanos"] / 1e6, 1),
+        "late_driver_ms": round(card["late_driver_nanos"] / 1e6, 1),
+        **{key: card[key] for key in ("late_syncs", "waits", "left_held")},
         **{f"tight_{key}": tight[key] if tight["fits"] else None for key in ("late_calls", "late_syncs")},
     }
     if not is_quick:
-        row["smallest_pct"] = excess_pct(contender.smallest_device_bytes(script, ample["peak_held"]), script)
+        row["smallest_pct"] = excess_pct(contender.smallest_device_bytes(script, card["peak_held"]), script)
         row["ns_per_op"] = round(contender.replay("time", script)["ns_per_op"], 1)
         row["two_threads_ns"] = round(contender.replay("threads", script)["ns_per_op"], 1)
     return row
@@ -68,7 +73,8 @@ def speedup(key: str, ours: list[Row], theirs: list[list[Row]]) -> float:
 
 
 def sweep(library: Path, conf: str, scripts: list[Script]) -> list[Row]:
-    contenders = [Contender(share, f"{conf},max_waste:{share}".lstrip(","), library) for share in MAX_WASTES]
+    confs = {share: conf if share == "unset" else f"{conf},max_waste:{share}".lstrip(",") for share in MAX_WASTES}
+    contenders = [Contender(share, text, library) for share, text in confs.items()]
     return [summarise(each.name, [score(each, script, is_quick=True) for script in scripts]) for each in contenders]
 
 

@@ -102,7 +102,7 @@ options! {
         /// `cuMemAlloc`. Unset, it uses pages wherever the device has them.
         expandable_segments(bool) => expandable_segments: Unset(Flag), Some("2.1");
         /// When the pool holds more than this share of its limit, idle memory goes back to the driver, longest
-        /// idle first. Unlike PyTorch's, it needs no memory fraction to be set.
+        /// idle first, as long as that less than doubles the driver calls. It needs no memory fraction to be set.
         garbage_collection_threshold(f64) => garbage_collection_threshold: Unset(Share::Inside), Some("1.13");
         /// Blocks of this size or more are never cut up for smaller requests. With pages, such requests get
         /// addresses of their own. It must be at least `large_segment_size_mb`.
@@ -110,7 +110,7 @@ options! {
         /// With segments, a request of `max_split_size_mb` or more takes an idle block only if less than this
         /// much is left over. It must be at least `large_segment_size_mb`, which is also its value when unset.
         max_non_split_rounding_mb(u64) => max_non_split_rounding_bytes: Unset(Mebibytes { least: 1 }), Some("2.6");
-        /// The size of the segments that requests of 1 to 10 MiB share.
+        /// The size of a page for blocks above 1 MiB, and of the plain segments that requests of 1 to 10 MiB share.
         large_segment_size_mb(u64) => large_segment_bytes: Mebibytes { least: 11 }, Some("2.11");
         /// Rounds each request up to one of this many steps between two powers of two, so that similar sizes
         /// share blocks. A list such as `[256:1,512:2,>:8]` gives the count by size in MiB.
@@ -119,8 +119,8 @@ options! {
         per_process_memory_fraction(f64) => memory_fraction: Share::Closed, Some("2.10");
         /// The pool holds at most this much. With a memory fraction too, the lower limit applies.
         memory_limit_mb(u64) => memory_limit_bytes: Unset(Mebibytes { least: 1 }), None;
-        /// Unset, the pool moves idle pages only while that costs fewer driver calls than PyTorch's expandable
-        /// segments would make. A share is a budget, kept whatever it costs in calls: pages move once held memory
+        /// Unset, the pool moves idle pages only while its driver calls stay near those of PyTorch's expandable
+        /// segments. A share is a budget, kept whatever it costs in calls: pages move once held memory
         /// exceeds peak live memory by that much. `off` (in Rust, `None`) moves pages only to avoid failing.
         max_waste(Option<f64>) => max_waste: Unset(OrOff(Share::Closed)), None;
         /// `False` forbids all moving of pages, so that no page is ever reached through a second address.
@@ -128,11 +128,10 @@ options! {
         /// `False` is PyTorch's own rule: memory leaves a stream only after a wait for the device. It is for programs
         /// that use a block on a stream that never allocates and is never recorded. PyTorch programs do not need it.
         share_streams(bool) => share_streams: Flag, None;
-        /// `False` forbids ordering one stream behind another in order to share memory.
+        /// `False` forbids ordering one stream behind another to keep a `max_waste` that is set. Unset, that is never done.
         cross_stream_waits(bool) => cross_stream_waits: Flag, None;
         /// `True` is for programs that destroy streams or capture graphs without telling the pool. Every
-        /// allocation then asks the driver for the stream's identity and capture status, and every free records
-        /// an event.
+        /// allocation then asks the driver for the stream's identity and capture status, and streams share less.
         check_streams(bool) => check_streams: Flag, None;
         /// Lets the process-wide allocators serve a request that would otherwise fail from host memory, up to this
         /// much for each device. It is many times slower, and needs CUDA 12.2.

@@ -17,8 +17,8 @@ const CALLS_PER_PYTORCH_CALL: f64 = 1.2;
 const RESERVE_CALLS: f64 = 150.0;
 /// Of the promise's 200.
 const FREE_CALLS: f64 = 100.0;
-/// Garbage collection may account for this share of all calls, so it never doubles them.
-const COLLECTION_SHARE: f64 = 0.4;
+/// Garbage collection may account for this share of all calls. At 0.4, its knock-on costs doubled one recording's.
+const COLLECTION_SHARE: f64 = 0.2;
 
 #[derive(Default)]
 pub struct Ration {

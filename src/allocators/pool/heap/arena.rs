@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::bins::Bins;
-use super::block::{ArenaId, SegmentId};
+use super::block::{ArenaId, Block, BlockId, Editor, SegmentId, State};
 use super::gaps::Gaps;
 use super::slots::Slots;
 use crate::allocators::config::Config;
-use crate::allocators::interface::{ALIGNMENT_BYTES, PoolId, SMALL_BYTES_MAX};
+use crate::allocators::interface::{ALIGNMENT_BYTES, PoolId, SMALL_BYTES_MAX, SizedGauge};
 use crate::allocators::pool::moment::Moment;
 use crate::allocators::pool::order::StreamId;
 use crate::device::Stream;
@@ -84,6 +84,113 @@ impl Arena {
     #[inline(always)]
     pub fn is_small(&self) -> bool {
         self.key.class == Class::Small
+    }
+
+    /// The smallest free block that fits. One that ends at a vacant block counts together with it, so that the
+    /// end of a segment, which can grow, is used last.
+    #[inline(always)]
+    pub(super) fn best_fit(&self, blocks: &[Block], bytes: u64, fit: Fit) -> Option<BlockId> {
+        let vacant_bytes_above = |id: BlockId| {
+            let above = &blocks[blocks[id].above];
+            if above.state == State::Vacant { above.bytes } else { 0 }
+        };
+        let mut best = self.bins.smallest(blocks, bytes)?;
+        while vacant_bytes_above(best) > 0
+            && let Some(next) = self.bins.after(blocks, best)
+            && blocks[next].bytes + vacant_bytes_above(next) < blocks[best].bytes + vacant_bytes_above(best)
+        {
+            best = next;
+        }
+        (blocks[best].bytes - bytes <= fit.excess_bytes_max).then_some(best)
+    }
+
+    /// Returns the first `bytes` of a free block, with any rest too small to stand alone, in no list.
+    #[inline(always)]
+    pub(super) fn cut(
+        &mut self,
+        editor: &mut Editor,
+        id: BlockId,
+        bytes: u64,
+        fit: Fit,
+        splits: &mut Splits,
+    ) -> BlockId {
+        let free = &editor.nodes[id];
+        let rest_bytes = free.bytes - bytes;
+        let has_rest = rest_bytes >= fit.remainder_bytes_min;
+        if !self.key.is_expandable {
+            let old_bytes = if free.is_whole() { 0 } else { free.bytes };
+            splits.change(self.is_small(), [old_bytes, 0], [if has_rest { rest_bytes } else { 0 }, 0]);
+        }
+        self.active_blocks += 1;
+        if !has_rest {
+            self.bins.remove(editor.nodes, id);
+            return id;
+        }
+        self.bins.resize(
+            editor,
+            id,
+            rest_bytes,
+            #[inline(always)]
+            |editor| editor.split_off_low(id, bytes),
+        )
+    }
+
+    /// Makes a block that is in no list free, and returns what it has merged into.
+    #[inline(always)]
+    pub(super) fn merge_free(&mut self, editor: &mut Editor, id: BlockId) -> BlockId {
+        let Block { below, above, .. } = editor.nodes[id];
+        let joins_below = editor.nodes[below].state == State::Free;
+        // A neighbour that grows may stay in its bin, so it is the one to keep.
+        if editor.nodes[above].state == State::Free {
+            if joins_below {
+                self.bins.remove(editor.nodes, below);
+                editor.absorb_below(id, below);
+            }
+            let bytes = editor.nodes[above].bytes + editor.nodes[id].bytes;
+            self.bins.resize(
+                editor,
+                above,
+                bytes,
+                #[inline(always)]
+                |editor| editor.absorb_below(above, id),
+            );
+            above
+        } else if joins_below {
+            let bytes = editor.nodes[below].bytes + editor.nodes[id].bytes;
+            self.bins.resize(
+                editor,
+                below,
+                bytes,
+                #[inline(always)]
+                |editor| editor.absorb_above(below, id),
+            );
+            below
+        } else {
+            editor.nodes[id].state = State::Free;
+            self.bins.insert(editor.nodes, id);
+            id
+        }
+    }
+}
+
+/// The free blocks that share a plain segment with another block.
+#[derive(Default)]
+pub struct Splits {
+    pub blocks: SizedGauge,
+    pub bytes: SizedGauge,
+}
+
+impl Splits {
+    /// Replaces blocks of the first sizes by blocks of the second, in one step. Size 0 is no block.
+    #[inline(never)]
+    pub(super) fn change(&mut self, is_small: bool, old_bytes: [u64; 2], new_bytes: [u64; 2]) {
+        let count = |sizes: [u64; 2]| u64::from(sizes[0] > 0) + u64::from(sizes[1] > 0);
+        for (gauge, old, new) in [
+            (&mut self.blocks, count(old_bytes), count(new_bytes)),
+            (&mut self.bytes, old_bytes[0] + old_bytes[1], new_bytes[0] + new_bytes[1]),
+        ] {
+            if new > old { gauge.increase(is_small, new - old) } else { gauge.decrease(is_small, old - new) }
+        }
     }
 }
 

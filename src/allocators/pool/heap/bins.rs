@@ -3,7 +3,7 @@
 //! Sizes below 64 KiB have a bin each. Above that, each doubling has 64 bins. Two levels of bitmap find the next
 //! occupied bin in constant time. Most bins hold one block; a crowded one is a tree (a treap), so it stays quick.
 
-use super::block::{BlockId, Blocks};
+use super::block::{Block, BlockId, Editor};
 use crate::allocators::interface::ALIGNMENT_BYTES;
 
 const ROW_BINS: usize = 64;
@@ -22,7 +22,7 @@ fn bin_of(bytes: u64) -> usize {
 }
 
 #[inline(always)]
-fn key_of(blocks: &Blocks, id: BlockId) -> Key {
+fn key_of(blocks: &[Block], id: BlockId) -> Key {
     (blocks[id].bytes, blocks[id].address)
 }
 
@@ -42,12 +42,12 @@ impl Default for Bins {
 
 impl Bins {
     #[inline(always)]
-    pub fn insert(&mut self, blocks: &mut Blocks, id: BlockId) {
+    pub fn insert(&mut self, blocks: &mut [Block], id: BlockId) {
         self.insert_into(bin_of(blocks[id].bytes), blocks, id);
     }
 
     #[inline(always)]
-    fn insert_into(&mut self, bin: usize, blocks: &mut Blocks, id: BlockId) {
+    fn insert_into(&mut self, bin: usize, blocks: &mut [Block], id: BlockId) {
         let block = &mut blocks[id];
         (block.left, block.right, block.bin) = (BlockId::NONE, BlockId::NONE, bin as u16);
         let root = self.roots[bin];
@@ -57,9 +57,14 @@ impl Bins {
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, blocks: &mut Blocks, id: BlockId) {
+    pub fn remove(&mut self, blocks: &mut [Block], id: BlockId) {
+        self.remove_from(self.is_alone(blocks, id), blocks, id);
+    }
+
+    #[inline(always)]
+    fn remove_from(&mut self, is_alone: bool, blocks: &mut [Block], id: BlockId) {
         let bin = usize::from(blocks[id].bin) % BINS;
-        if !self.is_alone(blocks, id) {
+        if !is_alone {
             self.roots[bin] = tree_without(blocks, self.roots[bin], id);
             return;
         }
@@ -73,23 +78,26 @@ impl Bins {
     #[inline(always)]
     pub fn resize<T>(
         &mut self,
-        blocks: &mut Blocks,
+        editor: &mut Editor,
         id: BlockId,
         bytes: u64,
-        change: impl FnOnce(&mut Blocks) -> T,
+        change: impl FnOnce(&mut Editor) -> T,
     ) -> T {
         let bin = bin_of(bytes);
-        if bin == usize::from(blocks[id].bin) && self.is_alone(blocks, id) {
-            return change(blocks);
+        let is_alone = self.is_alone(editor.nodes, id);
+        let stays = is_alone & (bin == usize::from(editor.nodes[id].bin));
+        if !stays {
+            self.remove_from(is_alone, editor.nodes, id);
         }
-        self.remove(blocks, id);
-        let outcome = change(blocks);
-        self.insert_into(bin, blocks, id);
+        let outcome = change(editor);
+        if !stays {
+            self.insert_into(bin, editor.nodes, id);
+        }
         outcome
     }
 
     #[inline(always)]
-    fn is_alone(&self, blocks: &Blocks, id: BlockId) -> bool {
+    fn is_alone(&self, blocks: &[Block], id: BlockId) -> bool {
         let block = &blocks[id];
         !block.left.is_some() & !block.right.is_some() & (self.roots[usize::from(block.bin) % BINS] == id)
     }
@@ -108,7 +116,7 @@ impl Bins {
     }
 
     #[inline(always)]
-    fn first_from(&self, blocks: &Blocks, key: Key) -> Option<BlockId> {
+    fn first_from(&self, blocks: &[Block], key: Key) -> Option<BlockId> {
         let bin = bin_of(key.0);
         let (mut id, mut found) = (self.roots[bin], BlockId::NONE);
         while id.is_some() {
@@ -127,20 +135,20 @@ impl Bins {
 
     /// The smallest block of at least `bytes`, and the lowest of those.
     #[inline(always)]
-    pub fn smallest(&self, blocks: &Blocks, bytes: u64) -> Option<BlockId> {
+    pub fn smallest(&self, blocks: &[Block], bytes: u64) -> Option<BlockId> {
         self.first_from(blocks, (bytes, 0))
     }
 
     #[inline(always)]
-    pub fn after(&self, blocks: &Blocks, id: BlockId) -> Option<BlockId> {
+    pub fn after(&self, blocks: &[Block], id: BlockId) -> Option<BlockId> {
         self.first_from(blocks, (blocks[id].bytes, blocks[id].address + 1))
     }
 
-    pub fn at_least<'a>(&'a self, blocks: &'a Blocks, bytes: u64) -> impl Iterator<Item = BlockId> + 'a {
+    pub fn at_least<'a>(&'a self, blocks: &'a [Block], bytes: u64) -> impl Iterator<Item = BlockId> + 'a {
         std::iter::successors(self.smallest(blocks, bytes), |&id| self.after(blocks, id))
     }
 
-    pub fn largest_bytes(&self, blocks: &Blocks) -> u64 {
+    pub fn largest_bytes(&self, blocks: &[Block]) -> u64 {
         let Some(row) = self.occupied_rows.checked_ilog2() else { return 0 };
         let mut id = self.roots[row as usize * ROW_BINS + self.rows[row as usize].ilog2() as usize];
         while blocks[id].right.is_some() {
@@ -152,7 +160,7 @@ impl Bins {
 
 // Each tree is ordered by key, and a parent's scrambled id is above its children's, which keeps it shallow.
 
-fn tree_with(blocks: &mut Blocks, root: BlockId, id: BlockId) -> BlockId {
+fn tree_with(blocks: &mut [Block], root: BlockId, id: BlockId) -> BlockId {
     let key = key_of(blocks, id);
     if !root.is_some() || id.scrambled() > root.scrambled() {
         (blocks[id].left, blocks[id].right) = split(blocks, root, key);
@@ -166,7 +174,7 @@ fn tree_with(blocks: &mut Blocks, root: BlockId, id: BlockId) -> BlockId {
     root
 }
 
-fn tree_without(blocks: &mut Blocks, root: BlockId, id: BlockId) -> BlockId {
+fn tree_without(blocks: &mut [Block], root: BlockId, id: BlockId) -> BlockId {
     if root == id {
         return join(blocks, blocks[id].left, blocks[id].right);
     }
@@ -179,7 +187,7 @@ fn tree_without(blocks: &mut Blocks, root: BlockId, id: BlockId) -> BlockId {
 }
 
 /// The trees below and above `key`.
-fn split(blocks: &mut Blocks, root: BlockId, key: Key) -> (BlockId, BlockId) {
+fn split(blocks: &mut [Block], root: BlockId, key: Key) -> (BlockId, BlockId) {
     if !root.is_some() {
         (root, root)
     } else if key_of(blocks, root) < key {
@@ -193,7 +201,7 @@ fn split(blocks: &mut Blocks, root: BlockId, key: Key) -> (BlockId, BlockId) {
     }
 }
 
-fn join(blocks: &mut Blocks, low: BlockId, high: BlockId) -> BlockId {
+fn join(blocks: &mut [Block], low: BlockId, high: BlockId) -> BlockId {
     if !low.is_some() || !high.is_some() {
         low.max(high)
     } else if low.scrambled() > high.scrambled() {
@@ -209,7 +217,7 @@ fn join(blocks: &mut Blocks, low: BlockId, high: BlockId) -> BlockId {
 mod tests {
     use std::collections::BTreeMap;
 
-    use super::super::block::Block;
+    use super::super::block::Blocks;
     use super::*;
     use crate::support::units::{GIB, KIB, MIB};
 
@@ -228,19 +236,23 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..4000 {
             let bytes = [KIB, MIB, GIB][random.usize(..3)] + 512 * random.u64(..6);
-            let found = bins.smallest(&blocks, bytes);
+            let found = bins.smallest(blocks.nodes(), bytes);
             assert_eq!(found, sorted.range((bytes, 0)..).next().map(|(_, &id)| id));
             if let Some(id) = found.filter(|_| random.u8(..5) < 2) {
-                bins.remove(&mut blocks, id);
-                sorted.remove(&key_of(&blocks, id));
-                blocks.remove(id);
+                bins.remove(blocks.edit().nodes, id);
+                sorted.remove(&key_of(blocks.nodes(), id));
+                blocks.edit().remove(id);
             } else {
-                let id = blocks.add(Block { bytes, address: random.u64(..1 << 50), ..Block::default() });
-                bins.insert(&mut blocks, id);
-                sorted.insert(key_of(&blocks, id), id);
+                let id = blocks.edit_to_add().add(Block {
+                    bytes,
+                    address: random.u64(..1 << 50),
+                    ..Block::default()
+                });
+                bins.insert(blocks.edit().nodes, id);
+                sorted.insert(key_of(blocks.nodes(), id), id);
             }
         }
-        assert!(bins.at_least(&blocks, 0).eq(sorted.values().copied()));
-        assert_eq!(bins.largest_bytes(&blocks), sorted.last_key_value().unwrap().0.0);
+        assert!(bins.at_least(blocks.nodes(), 0).eq(sorted.values().copied()));
+        assert_eq!(bins.largest_bytes(blocks.nodes()), sorted.last_key_value().unwrap().0.0);
     }
 }

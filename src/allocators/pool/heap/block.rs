@@ -100,15 +100,79 @@ impl Default for Blocks {
     }
 }
 
-impl Blocks {
+/// The nodes, borrowed for one change. Held in registers, their bounds are checked once for each block.
+pub struct Editor<'a> {
+    pub nodes: &'a mut [Block],
+    spare: &'a mut BlockId,
+}
+
+impl Editor<'_> {
+    /// Once for each editor, unless a node has been removed since.
     #[inline(always)]
     pub fn add(&mut self, block: Block) -> BlockId {
+        let id = *self.spare;
+        debug_assert!(id.is_some());
+        *self.spare = std::mem::replace(&mut self.nodes[id], block).right;
+        id
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, id: BlockId) {
+        let node = &mut self.nodes[id];
+        (node.state, node.right) = (State::Unused, std::mem::replace(self.spare, id));
+    }
+
+    /// Cuts off the first `bytes` as a new block in the same state and in no list. `id` keeps the rest.
+    #[inline(always)]
+    pub fn split_off_low(&mut self, id: BlockId, bytes: u64) -> BlockId {
+        let Block { address, below, arena, segment, state, .. } = self.nodes[id];
+        let low =
+            self.add(Block { address, bytes, below, above: id, arena, segment, state, ..Block::default() });
+        self.nodes[below].above = low;
+        let rest = &mut self.nodes[id];
+        (rest.address, rest.bytes, rest.below) = (address + bytes, rest.bytes - bytes, low);
+        low
+    }
+
+    /// Extends `id` over its lower neighbour `victim`, which must be in no list.
+    #[inline(always)]
+    pub fn absorb_below(&mut self, id: BlockId, victim: BlockId) {
+        let Block { address, bytes, below, .. } = self.nodes[victim];
+        let block = &mut self.nodes[id];
+        (block.address, block.bytes, block.below) = (address, block.bytes + bytes, below);
+        self.nodes[below].above = id;
+        self.remove(victim);
+    }
+
+    /// Extends `id` over its upper neighbour `victim`, which must be in no list.
+    #[inline(always)]
+    pub fn absorb_above(&mut self, id: BlockId, victim: BlockId) {
+        let Block { bytes, above, .. } = self.nodes[victim];
+        let block = &mut self.nodes[id];
+        (block.bytes, block.above) = (block.bytes + bytes, above);
+        self.nodes[above].below = id;
+        self.remove(victim);
+    }
+}
+
+impl Blocks {
+    /// An editor that may add a node.
+    #[inline(always)]
+    pub fn edit_to_add(&mut self) -> Editor<'_> {
         if !self.spare.is_some() {
             self.add_spare();
         }
-        let id = self.spare;
-        self.spare = std::mem::replace(&mut self[id], block).right;
-        id
+        self.edit()
+    }
+
+    #[inline(always)]
+    pub fn edit(&mut self) -> Editor<'_> {
+        Editor { nodes: &mut self.nodes, spare: &mut self.spare }
+    }
+
+    #[inline(always)]
+    pub fn nodes(&self) -> &[Block] {
+        &self.nodes
     }
 
     #[cold]
@@ -119,46 +183,6 @@ impl Blocks {
         }
         self.spare = BlockId(u32::try_from(self.nodes.len()).expect("host memory ends before 2^32 blocks"));
         self.nodes.push(Block::default());
-    }
-
-    #[inline(always)]
-    pub fn remove(&mut self, id: BlockId) {
-        let spare = std::mem::replace(&mut self.spare, id);
-        let node = &mut self[id];
-        (node.state, node.right) = (State::Unused, spare);
-    }
-
-    /// Cuts off the first `bytes` as a new block in the same state and in no list. `id` keeps the rest.
-    #[inline(always)]
-    pub fn split_off_low(&mut self, id: BlockId, bytes: u64) -> BlockId {
-        let whole = self[id];
-        let low = self.add(Block { bytes, above: id, ..whole });
-        self[whole.below].above = low;
-        let rest = &mut self[id];
-        (rest.address, rest.bytes, rest.below) = (whole.address + bytes, whole.bytes - bytes, low);
-        low
-    }
-
-    /// Extends `id` over its lower neighbour, which must be in no list.
-    #[inline(always)]
-    pub fn absorb_below(&mut self, id: BlockId) {
-        let victim = self[id].below;
-        let Block { address, bytes, below, .. } = self[victim];
-        let block = &mut self[id];
-        (block.address, block.bytes, block.below) = (address, block.bytes + bytes, below);
-        self[below].above = id;
-        self.remove(victim);
-    }
-
-    /// Extends `id` over its upper neighbour, which must be in no list.
-    #[inline(always)]
-    pub fn absorb_above(&mut self, id: BlockId) {
-        let victim = self[id].above;
-        let Block { bytes, above, .. } = self[victim];
-        let block = &mut self[id];
-        (block.bytes, block.above) = (block.bytes + bytes, above);
-        self[above].below = id;
-        self.remove(victim);
     }
 
     /// Every block in use, in no particular order.
@@ -185,5 +209,21 @@ impl IndexMut<BlockId> for Blocks {
     #[inline(always)]
     fn index_mut(&mut self, id: BlockId) -> &mut Block {
         &mut self.nodes[id.0 as usize]
+    }
+}
+
+impl Index<BlockId> for [Block] {
+    type Output = Block;
+
+    #[inline(always)]
+    fn index(&self, id: BlockId) -> &Block {
+        &self[id.0 as usize]
+    }
+}
+
+impl IndexMut<BlockId> for [Block] {
+    #[inline(always)]
+    fn index_mut(&mut self, id: BlockId) -> &mut Block {
+        &mut self[id.0 as usize]
     }
 }

@@ -1,6 +1,6 @@
 //! Finds a live block by its address: a hash table chained through the blocks' own links.
 
-use super::block::{BlockId, Blocks};
+use super::block::{Block, BlockId};
 
 pub struct LiveTable {
     /// A power of two of them, and at least as many as there are blocks.
@@ -23,7 +23,7 @@ impl LiveTable {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, blocks: &mut Blocks, id: BlockId) {
+    pub fn insert(&mut self, blocks: &mut [Block], id: BlockId) {
         if self.len == self.buckets.len() {
             self.grow(blocks);
         }
@@ -32,14 +32,14 @@ impl LiveTable {
     }
 
     #[inline(always)]
-    fn link(&mut self, blocks: &mut Blocks, id: BlockId) {
+    fn link(&mut self, blocks: &mut [Block], id: BlockId) {
         let block = &mut blocks[id];
         let bucket = self.bucket(block.address);
         block.right = std::mem::replace(&mut self.buckets[bucket], id);
     }
 
     #[cold]
-    fn grow(&mut self, blocks: &mut Blocks) {
+    fn grow(&mut self, blocks: &mut [Block]) {
         let doubled = vec![BlockId::NONE; 2 * self.buckets.len()];
         for mut id in std::mem::replace(&mut self.buckets, doubled) {
             while id.is_some() {
@@ -50,14 +50,14 @@ impl LiveTable {
         }
     }
 
-    pub fn find(&self, blocks: &Blocks, address: u64) -> Option<BlockId> {
+    pub fn find(&self, blocks: &[Block], address: u64) -> Option<BlockId> {
         let chain =
             std::iter::successors(Some(self.buckets[self.bucket(address)]), |&id| Some(blocks[id].right));
         chain.take_while(|id| id.is_some()).find(|&id| blocks[id].address == address)
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, blocks: &mut Blocks, address: u64) -> Option<BlockId> {
+    pub fn remove(&mut self, blocks: &mut [Block], address: u64) -> Option<BlockId> {
         let bucket = self.bucket(address);
         let (mut previous, mut id) = (BlockId::NONE, self.buckets[bucket]);
         while id.is_some() {

@@ -66,6 +66,7 @@ impl Slots {
         (((address - self.address) / SLOT_UNIT_BYTES * self.reciprocal) >> RECIPROCAL_BITS) as usize
     }
 
+    #[inline(always)]
     pub fn address_of(&self, slot: usize) -> u64 {
         self.address + slot as u64 * self.slot_bytes
     }

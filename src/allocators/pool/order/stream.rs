@@ -66,7 +66,7 @@ pub struct Fence {
 pub struct KnownStream {
     pub key: StreamKey,
     pub standing: Standing,
-    /// Live and pending blocks of other streams that were recorded on this one.
+    /// Live and pending blocks of other streams that were recorded on this one, and its misses under way.
     pub recorded_blocks: u64,
     /// It has been made to wait for all streams' work up to this moment.
     pub waited: Moment,

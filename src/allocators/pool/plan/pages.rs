@@ -215,13 +215,9 @@ impl<'a> Target<'a> {
         let is_thorough = is_short_of_room || allowance.insists;
         let (segments, tries) =
             if is_thorough { (usize::MAX, usize::MAX) } else { (SEGMENTS_SEARCHED, 4 * wanted + 64) };
-        let vacant = || self.donors(segments, Slots::vacant_with_memory).take(tries);
+        let vacant = || self.donors(segments, tries, Slots::vacant_with_memory);
         let idle = || {
-            self.donors(segments, Slots::idle_with_memory).take(if allowance.moves_max > 0 {
-                tries
-            } else {
-                0
-            })
+            self.donors(segments, if allowance.moves_max > 0 { tries } else { 0 }, Slots::idle_with_memory)
         };
         // Its own stream will soon want a gap again, so only a large saving is worth taking the pages from it.
         let is_worthwhile = |donor: &Donor| allowance.moves_early || !donor.is_same_stream;
@@ -253,18 +249,19 @@ impl<'a> Target<'a> {
         (self.may_give(id) && slots.are_idle(slot..slot + 1)).then(|| self.donor(id, slot))?
     }
 
-    /// The pages in some slots of the target's segment, and then of up to `count` others.
+    /// The pages in up to `tries` slots of the target's segment, and then of up to `count` others.
     fn donors<I: Iterator<Item = usize>>(
         &self,
         count: usize,
+        tries: usize,
         slots_of: impl Fn(&'a Slots) -> I,
     ) -> impl Iterator<Item = Donor> {
         let heap = &self.books.heap;
         let others = heap.segments_with_idle_pages().take(count).filter(|&id| id != self.segment_id);
         let segments = [self.segment_id].into_iter().chain(others).filter(|&id| self.may_give(id));
-        segments.flat_map(move |id| {
-            slots_of(heap.segment(id).slots()).filter_map(move |slot| self.donor(id, slot))
-        })
+        let slots =
+            segments.flat_map(move |id| slots_of(heap.segment(id).slots()).map(move |slot| (id, slot)));
+        slots.take(tries).filter_map(|(id, slot)| self.donor(id, slot))
     }
 
     fn may_give(&self, id: SegmentId) -> bool {

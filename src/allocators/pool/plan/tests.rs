@@ -20,9 +20,14 @@ fn mib(start: u64, end: u64) -> std::ops::Range<u64> {
 
 fn books(settings: &str) -> Books {
     let mut books = Books::new(Arc::new(SimDevice::new(GIB)), settings.parse().unwrap()).unwrap();
-    let arena = books.request(2 * MIB, Stream::LEGACY, false).arena;
+    let arena = request(&mut books, 2).arena;
     commit::add_reserved(&mut books, arena, mib(0, 2000), Some(20 * MIB));
     books
+}
+
+fn request(books: &mut Books, request_mib: u64) -> Request {
+    let stream = books.resolve(books.order.key(Stream::LEGACY));
+    books.request(request_mib * MIB, stream, false)
 }
 
 fn observed() -> Tried {
@@ -31,7 +36,7 @@ fn observed() -> Tried {
 
 /// The first step after the addresses are chosen.
 fn step(books: &mut Books, request_mib: u64, tried: Tried) -> (Request, Step) {
-    let request = books.request(request_mib * MIB, Stream::LEGACY, false);
+    let request = request(books, request_mib);
     loop {
         let place = books.heap.find_place(request.arena, request.bytes, request.fit);
         match next_step(books, &request, place, &tried) {
