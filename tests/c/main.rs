@@ -12,10 +12,18 @@ static STATIC: LazyLock<PathBuf> = LazyLock::new(|| build("static", "libcudapool
 static PER_THREAD: LazyLock<PathBuf> =
     LazyLock::new(|| build("per-thread", "libcudapool.so", &["-DCUDA_API_PER_THREAD_DEFAULT_STREAM"]));
 
-/// The libraries are a crate of their own, which Cargo does not build for this one's tests.
+/// The libraries are a crate of their own, which Cargo does not build for this one's tests. Naming a test
+/// gives the dependencies the features that they have here, so that they are not built again.
 static LIBRARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args(["build", "--quiet", "--workspace", "--lib"]);
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args([
+        "build",
+        "--quiet",
+        "--workspace",
+        "--lib",
+        "--test",
+        "c",
+    ]);
     assert!(cargo.status().unwrap().success(), "the C libraries did not build");
     Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("debug")
 });

@@ -11,7 +11,7 @@ fn the_error_has_the_figures_and_the_pool_works_afterwards() {
         assert_eq!((figures.held_bytes, figures.largest_free_block_bytes), (902 * MIB, 2 * MIB - 1024));
         assert_eq!((figures.limit_bytes, figures.device_free_bytes), (GIB, 122 * MIB));
         assert!(figures.to_string().starts_with("CUDA out of memory. Tried to allocate 200.00 MiB."));
-        assert_eq!((rig.stats().retries, rig.stats().out_of_memory_errors), (u64::from(!rig.has_pages), 1));
+        assert_eq!((rig.stats().retries, rig.stats().out_of_memory_errors), (1, 1));
         rig.put(kept);
         rig.put(rig.get(1022 * MIB, MAIN));
     }

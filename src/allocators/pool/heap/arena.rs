@@ -199,19 +199,20 @@ impl Splits {
 pub struct Growth {
     /// Since its last free.
     pub bytes: u64,
-    /// The blocks that it grew for, newest first. A model's layers repeat within this many.
-    block_bytes: [u64; 32],
+    /// The first blocks that it grew for. A model's layers repeat within this many.
+    first_block_bytes: [u64; 16],
+    count: usize,
 }
 
 impl Growth {
     pub(super) fn note(&mut self, bytes: u64, block_bytes: u64) {
         self.bytes += bytes;
-        self.block_bytes.rotate_right(1);
-        self.block_bytes[0] = block_bytes;
+        self.first_block_bytes.get_mut(self.count).into_iter().for_each(|first| *first = block_bytes);
+        self.count += 1;
     }
 
-    pub fn count_of(&self, block_bytes: u64) -> usize {
-        self.block_bytes.iter().filter(|&&bytes| bytes == block_bytes).count()
+    pub fn repeats_first_sizes(&self, block_bytes: u64) -> bool {
+        self.count > self.first_block_bytes.len() && self.first_block_bytes.contains(&block_bytes)
     }
 }
 

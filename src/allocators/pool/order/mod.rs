@@ -139,6 +139,11 @@ impl Order {
         self.synchronized
     }
 
+    /// The wait itself takes one moment.
+    pub fn has_frees_since_wait(&self) -> bool {
+        self.now > self.synchronized + 1
+    }
+
     /// Whether work is ever seen to finish without a wait for the device.
     pub fn has_barriers(&self) -> bool {
         self.coverage != Coverage::DeviceWait

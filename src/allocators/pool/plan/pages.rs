@@ -19,7 +19,7 @@ pub const SEGMENTS_SEARCHED: usize = 16;
 const WINDOWS_MAX: usize = 256;
 /// Calls are paid by the page, and weights never move, so they get long pages. But a long page among activations
 /// strands memory. A block passes for a weight if the segment has grown this many times its size with no free, and
-/// has had two of that size lately. Both were fitted to `tests/promise`, where looser rules ran out of memory.
+/// began with that size. Both were fitted to `tests/promise`, where looser rules ran out of memory.
 const GROWTH_PER_WEIGHT: u64 = 8;
 /// A long page is at most this part of that growth, and this many slots.
 const GROWTH_PER_LONG_PAGE: u64 = 24;
@@ -290,7 +290,7 @@ impl<'a> Target<'a> {
         // A budget that the user has set comes first, and needs pages that can move.
         let is_weight = self.books.config.max_waste.flatten().is_none()
             && growth.bytes / GROWTH_PER_WEIGHT >= self.request.bytes
-            && growth.count_of(self.request.bytes) > 2;
+            && growth.repeats_first_sizes(self.request.bytes);
         let bytes_max = if is_weight {
             (growth.bytes / GROWTH_PER_LONG_PAGE).min(LONG_PAGE_SLOTS_MAX * slot_bytes)
         } else {

@@ -90,12 +90,14 @@ pub fn next_step(books: &Books, request: &Request, place: Place, tried: &Tried) 
         return Step::AskForRoom;
     }
     let least_bytes = books.tally.live_bytes() + bytes;
-    if least_bytes > limit_bytes {
-        return Step::Fail;
-    }
     // A pool's own source may have memory that the driver's figure knows nothing of.
-    if least_bytes > capacity_bytes && tried.ask_for_room && !books.private.has_source(key.pool) {
+    let trusts_figure = tried.ask_for_room && !books.private.has_source(key.pool);
+    let most_bytes = if trusts_figure { capacity_bytes } else { limit_bytes };
+    if least_bytes > most_bytes {
         match books.page_unit_bytes {
+            // A stream callback may be about to free live blocks.
+            _ if bytes <= most_bytes && !tried.wait => return Step::Wait,
+            _ if least_bytes > limit_bytes => return Step::Fail,
             Some(_) if !tried.probe => return Step::Probe(least_bytes.saturating_sub(held_bytes)),
             None if bytes <= books.budget.device_bytes() => {}
             _ => return Step::Fail,

@@ -153,6 +153,11 @@ impl<'a> Turn<'a> {
             }
             Step::ReleaseAll(what) => {
                 (tried.release_all, tried.refusals, tried.ask_for_room) = (true, 0, false);
+                // What was freed during the wait, as by a stream callback, is not covered by it.
+                if self.has_synchronized && books.order.has_frees_since_wait() {
+                    self.wait(books)?;
+                    books = self.shared.books();
+                }
                 self.release_all(books, &what)?;
             }
             Step::Probe(bytes) => {
