@@ -45,7 +45,13 @@ pub fn check(books: &mut Books) -> Result<(), String> {
         };
         reserved_bytes += segment.bytes();
         for slot in 0..slots.len() {
-            let backing = books.backing_of(slots.address_of(slot)..slots.address_of(slot + 1));
+            let addresses = slots.address_of(slot)..slots.address_of(slot + 1);
+            let filled_end =
+                books.pages.homes_in(addresses.clone()).try_fold(addresses.start, |end, (home, page)| {
+                    (home <= end).then(|| home + books.pages[page].bytes)
+                });
+            ensure!(filled_end.is_some(), "the pages of {addresses:x?} do not fill it from its start");
+            let backing = books.backing_of(addresses);
             ensure!(slots.backing(slot) == backing, "slot {slot} of {:x?} is {backing:?}", segment.addresses);
         }
         let is_listed = || heap.segments_with_idle_pages().any(|listed| listed == id);

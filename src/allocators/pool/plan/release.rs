@@ -21,7 +21,7 @@ pub struct Release {
     /// The longest idle goes first, until there is this much, or this many pages and segments.
     pub bytes_max: u64,
     pub count_max: usize,
-    /// Pages of this size stay, and so do those at these addresses: a request can use them.
+    /// Whole slots of this size stay, and so do those at these addresses: a request can use them.
     pub kept_page_bytes: Option<u64>,
     pub kept_addresses: Range<u64>,
     pub aliases: bool,
@@ -100,22 +100,23 @@ pub fn plan_release(
         let Some(horizon) = what.horizon(books, arena, finished, synchronized) else { continue };
         if arena.key.is_expandable {
             for slots in arena.segments.iter().map(|&id| heap.segment(id).slots()) {
+                let stays = |(home, page): (u64, PageId)| {
+                    let (page, kept) = (&table[page], &what.kept_addresses);
+                    page.pins > 0
+                        || (what.kept_page_bytes == Some(page.bytes) && page.bytes == slots.slot_bytes())
+                        || (home < kept.end && kept.start < home + page.bytes)
+                };
                 let homes = slots.idle_with_memory().flat_map(|slot| {
                     let start = slots.address_of(slot);
                     table.homes_in(start..slots.address_of(slot + 1)).filter(move |&(home, _)| home >= start)
                 });
                 for (home, page) in homes {
-                    let (bytes, kept) = (table[page].bytes, &what.kept_addresses);
+                    let bytes = table[page].bytes;
                     let under = slots.under(home..home + bytes);
-                    let is_kept =
-                        what.kept_page_bytes == Some(bytes) || (home < kept.end && kept.start < home + bytes);
-                    // The pages of a slot fill it from its start, so a pin on one keeps them all.
+                    // The pages of a slot fill it from its start, so one that stays keeps them all.
                     let mut sharers =
                         table.homes_in(slots.address_of(under.start)..slots.address_of(under.end));
-                    if !is_kept
-                        && slots.are_idle(under.clone())
-                        && sharers.all(|(_, page)| table[page].pins == 0)
-                    {
+                    if slots.are_idle(under.clone()) && !sharers.any(stays) {
                         idle.push((slots.last_free(under), home, bytes, Idle::Page(page)));
                         idle.pop_if(|(last_free, ..)| *last_free > horizon);
                     }

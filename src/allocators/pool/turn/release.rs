@@ -23,6 +23,7 @@ impl<'a> Turn<'a> {
         let mut books = self.shared.books_to_commit();
         books.order.end_wait(wait, outcome.is_ok());
         books.complete_finished_frees();
+        books.announcer.tell();
         outcome
     }
 
@@ -136,6 +137,8 @@ impl<'a> Turn<'a> {
     /// Gives back everything, live blocks included. It leaks instead if the device cannot be waited for.
     pub fn release_for_good(&mut self) {
         let mut books = self.shared.books_to_commit();
+        // An observer that panicked would leak everything.
+        books.announcer = Default::default();
         // Live blocks count as freed now, so that a peer's streams are fenced for them too.
         books.order.advance();
         if books.may_be_capturing() || self.wait(books).is_err() {
