@@ -5,11 +5,11 @@
 Each allocator gets a process, and they take turns, so that a busy machine slows both alike.
 """
 
-import multiprocessing
 import random
-import statistics
 import time
 from multiprocessing.connection import Connection
+
+from turns import print_times, start_workers
 
 ROUNDS = 100
 CALLS = 5000
@@ -42,21 +42,7 @@ def serve(with_cudapool: bool, connection: Connection) -> None:
 
 
 def main() -> None:
-    workers = []
-    for with_cudapool in (False, True):
-        ours, theirs = multiprocessing.Pipe()
-        multiprocessing.Process(target=serve, args=(with_cudapool, theirs), daemon=True).start()
-        theirs.close()
-        workers.append(ours)
-    print(f"{'ns per call':<12}{'PyTorch':>10}{'cudapool':>10}{'ratio':>8}")
-    for name, sizes in CASES.items():
-        rounds = []
-        for _ in range(ROUNDS):
-            for worker in workers:
-                worker.send(sizes)
-                rounds.append(worker.recv())
-        native, pooled = statistics.median(rounds[0::2]), statistics.median(rounds[1::2])
-        print(f"{name:<12}{native:>10.0f}{pooled:>10.0f}{pooled / native:>8.2f}")
+    print_times(start_workers(serve), CASES, ROUNDS)
 
 
 if __name__ == "__main__":

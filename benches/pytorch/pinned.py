@@ -8,16 +8,15 @@ The stand-in pins for free, so the total that was pinned is shown too: a GPU's d
 """
 
 import collections
-import multiprocessing
 import os
 import random
-import statistics
 import time
 from multiprocessing.connection import Connection
 
 import torch
 
 import cudapool.torch
+from turns import print_times, start_workers
 
 MIB = 2**20
 ROUNDS = 200
@@ -74,13 +73,7 @@ def serve(has_host_pool: bool, connection: Connection) -> None:
 
 
 def main() -> None:
-    workers = []
-    for has_host_pool in (False, True):
-        ours, theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("fork").Process(target=serve, args=(has_host_pool, theirs), daemon=True).start()
-        theirs.close()
-        workers.append(ours)
-
+    workers = start_workers(serve)
     print(f"{'over peak live':<26}{'PyTorch held':>14}{'pinned':>8}{'cudapool held':>16}{'pinned':>8}")
     for name in PROGRAMS:
         for worker in workers:
@@ -88,15 +81,8 @@ def main() -> None:
         (held, pinned), (our_held, our_pinned) = (worker.recv() for worker in workers)
         print(f"{name:<26}{held - 1:>+14.1%}{pinned:>7.1f}x{our_held - 1:>+16.1%}{our_pinned:>7.1f}x")
 
-    print(f"\n{'ns per call':<16}{'PyTorch':>10}{'cudapool':>10}{'ratio':>8}")
-    for name in TIMED:
-        rounds = []
-        for _ in range(ROUNDS):
-            for worker in workers:
-                worker.send(name)
-                rounds.append(worker.recv())
-        native, pooled = statistics.median(rounds[0::2]), statistics.median(rounds[1::2])
-        print(f"{name:<16}{native:>10.0f}{pooled:>10.0f}{pooled / native:>8.2f}")
+    print()
+    print_times(workers, {name: name for name in TIMED}, ROUNDS)
 
 
 if __name__ == "__main__":

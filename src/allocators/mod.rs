@@ -2,6 +2,7 @@
 
 pub mod config;
 pub mod error;
+pub mod forward;
 pub mod interface;
 #[cfg(test)]
 mod interleavings;

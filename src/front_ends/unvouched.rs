@@ -12,9 +12,10 @@ use parking_lot::RwLock;
 
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
+use crate::allocators::forward::forward_allocator;
 use crate::allocators::interface::{
     Allocation, Allocator, MappedPage, Observer, PoolId, PoolMemory, PoolRules, PoolScope, SegmentSource,
-    Snapshot, Stats, forward_to_inner,
+    Snapshot, Stats,
 };
 use crate::device::{DeviceResult, Stream};
 
@@ -78,39 +79,11 @@ impl Allocator for ForSafeCode {
         self.inner.retain_pool(id, memory)
     }
 
-    forward_to_inner! {
-        fn free(allocation: Allocation) -> Result<()>;
-        fn free_on(allocation: Allocation, stream: Stream) -> Result<()>;
-        fn free_from_callback(allocation: Allocation) -> Result<()>;
-        fn record_stream(address: u64, stream: Stream) -> Result<()>;
-        fn retire_stream(stream: Stream) -> Result<()>;
-        fn empty_cache() -> Result<()>;
-        fn stats() -> Stats;
-        fn check_stream(stream: Stream) -> Result<()>;
-        fn reset_peaks();
-        fn reset_totals();
-        fn snapshot() -> Snapshot;
-        fn set_memory_fraction(fraction: f64) -> Result<()>;
-        fn allocate(bytes: u64, stream: Stream) -> Result<Allocation>;
-        fn begin_pool(id: PoolId, scope: PoolScope) -> Result<()>;
-        fn end_pool(id: PoolId) -> Result<()>;
-        fn release_pool(id: PoolId) -> Result<()>;
-        fn pool_users(id: PoolId) -> usize;
-        fn allocate_at(address: u64, bytes: u64) -> Result<Allocation>;
-        fn pin(addresses: Range<u64>) -> Result<()>;
-        fn unpin(addresses: Range<u64>) -> Result<()>;
-        fn enable_peer_access(peer: usize) -> Result<()>;
-        fn block_bytes(address: u64) -> Option<u64>;
-        fn segment_of(address: u64) -> Option<Range<u64>>;
-        fn set_observer(observer: Option<Arc<dyn Observer>>) -> Result<()>;
-        fn add_observer(observer: Arc<dyn Observer>) -> Result<()>;
-        fn remove_observer(observer: &Arc<dyn Observer>) -> Result<()>;
-        fn reconfigure(config: &Config) -> Result<()>;
-        fn owns(address: u64) -> bool;
-        fn record_peer_stream(address: u64, peer: usize, stream: Stream) -> Result<()>;
-        fn change_pool_rules(id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()>;
-        fn empty_pool(id: PoolId) -> Result<()>;
-        fn pages_of(addresses: Range<u64>) -> Vec<MappedPage>;
-        fn expect_capture(stream: Stream);
+    forward_allocator! { |it| it.inner;
+        free, free_on, free_from_callback, record_stream, retire_stream, empty_cache, stats, check_stream,
+        reset_peaks, reset_totals, snapshot, set_memory_fraction, allocate, begin_pool, end_pool,
+        release_pool, pool_users, allocate_at, pin, unpin, enable_peer_access, block_bytes, segment_of,
+        set_observer, add_observer, remove_observer, reconfigure, owns, record_peer_stream, change_pool_rules,
+        empty_pool, pages_of, expect_capture,
     }
 }

@@ -113,7 +113,7 @@ def test_no_group_uses_one_above_it():
 
 def test_a_wrapper_cannot_forget_a_method():
     texts = {file: file.read_text() for file in SOURCE.rglob("*.rs")}
-    wrappers = [file for file, text in texts.items() if "forward_to_inner! {" in text]
+    wrappers = [file for file, text in texts.items() if re.search(r"forward(_allocator)?! \{", text)]
     assert wrappers and [file for file in wrappers if "#[deny(clippy::missing_trait_methods)]" not in texts[file]] == []
 
 

@@ -1,7 +1,6 @@
 //! The interface that training code and the simulator both call.
 
 mod allocation;
-mod forward;
 mod observer;
 pub(super) mod private_pool;
 mod sizes;
@@ -13,7 +12,6 @@ use std::sync::Arc;
 
 pub use allocation::Allocation;
 pub(crate) use allocation::Issuer;
-pub(crate) use forward::forward_to_inner;
 pub(crate) use observer::Observers;
 pub use observer::{MemoryAction, MemoryEvent, Observer};
 pub use private_pool::{PoolId, PoolMemory, PoolRules, PoolScope, SegmentSource};

@@ -24,9 +24,10 @@ use inspector::{Guarded, Inspector};
 
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
+use crate::allocators::forward::forward_allocator;
 use crate::allocators::interface::{
     Allocation, Allocator, Issuer, MappedPage, Observer, PoolId, PoolMemory, PoolRules, PoolScope, Snapshot,
-    Stats, forward_to_inner,
+    Stats,
 };
 use crate::device::Stream;
 use crate::device::kernels::{Kernels, Runner};
@@ -312,21 +313,9 @@ impl Allocator for DebugAllocator {
         self.inner.end_pool(id).inspect(|()| self.captures.close_scope())
     }
 
-    forward_to_inner! {
-        fn reset_peaks();
-        fn reset_totals();
-        fn set_memory_fraction(fraction: f64) -> Result<()>;
-        fn retain_pool(id: PoolId, memory: PoolMemory) -> Result<()>;
-        fn release_pool(id: PoolId) -> Result<()>;
-        fn pool_users(id: PoolId) -> usize;
-        fn expect_capture(stream: Stream);
-        fn unpin(addresses: Range<u64>) -> Result<()>;
-        fn enable_peer_access(peer: usize) -> Result<()>;
-        fn segment_of(address: u64) -> Option<Range<u64>>;
-        fn set_observer(observer: Option<Arc<dyn Observer>>) -> Result<()>;
-        fn add_observer(observer: Arc<dyn Observer>) -> Result<()>;
-        fn remove_observer(observer: &Arc<dyn Observer>) -> Result<()>;
-        fn change_pool_rules(id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()>;
-        fn empty_pool(id: PoolId) -> Result<()>;
+    forward_allocator! { |it| it.inner;
+        reset_peaks, reset_totals, set_memory_fraction, retain_pool, release_pool, pool_users, expect_capture,
+        unpin, enable_peer_access, segment_of, set_observer, add_observer, remove_observer, change_pool_rules,
+        empty_pool,
     }
 }

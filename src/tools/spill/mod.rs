@@ -15,9 +15,10 @@ use relay::Relay;
 
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, OutOfMemory, Result};
+use crate::allocators::forward::forward_allocator;
 use crate::allocators::interface::{
     Allocation, Allocator, MappedPage, MemoryAction, Observer, Observers, PoolId, PoolMemory, PoolRules,
-    PoolScope, Snapshot, Stats, forward_to_inner,
+    PoolScope, Snapshot, Stats,
 };
 use crate::allocators::pool::{Pool, this_thread};
 use crate::device::{CudaDevice, HostAccess, SimDevice, Stream};
@@ -364,15 +365,9 @@ impl<A: Allocator> Allocator for Spill<A> {
         self.change_observers(|observers| observers.remove(observer))
     }
 
-    forward_to_inner! {
-        fn set_memory_fraction(fraction: f64) -> Result<()>;
-        fn retain_pool(id: PoolId, memory: PoolMemory) -> Result<()>;
-        fn pool_users(id: PoolId) -> usize;
-        fn expect_capture(stream: Stream);
-        fn allocate_at(address: u64, bytes: u64) -> Result<Allocation>;
-        fn reconfigure(config: &Config) -> Result<()>;
-        fn change_pool_rules(id: PoolId, change: &dyn Fn(&mut PoolRules)) -> Result<()>;
-        fn empty_pool(id: PoolId) -> Result<()>;
+    forward_allocator! { |it| it.inner;
+        set_memory_fraction, retain_pool, pool_users, expect_capture, allocate_at, reconfigure,
+        change_pool_rules, empty_pool,
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::allocators::interface::forward_to_inner;
+use crate::allocators::forward::forward;
 use crate::device::{
     Device, DeviceError, DeviceResult, EventHandle, HostAccess, MemoryInfo, PageHandle, Stream,
 };
@@ -71,7 +71,7 @@ impl Device for HostPages {
         Ok(())
     }
 
-    forward_to_inner! {
+    forward! { |it| it.inner;
         fn ordinal() -> usize;
         fn run_relaxed(calls: &mut dyn FnMut()) -> DeviceResult<()>;
         fn granularity_bytes() -> Option<u64>;
