@@ -50,6 +50,12 @@ pub enum PoolScope {
     Filter(Box<dyn Fn(Stream) -> bool + Send>),
 }
 
+impl PoolScope {
+    pub(crate) fn may_be_capture(&self) -> bool {
+        !matches!(self, Self::CurrentThread)
+    }
+}
+
 impl fmt::Debug for PoolScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

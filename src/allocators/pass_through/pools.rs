@@ -46,7 +46,7 @@ impl Pools {
 
     /// The pool must have been retained for it.
     pub fn begin(&mut self, id: PoolId, scope: PoolScope) {
-        self.open.entry(id).and_modify(|pool| pool.serves_graphs |= may_be_capture(&scope));
+        self.open.entry(id).and_modify(|pool| pool.serves_graphs |= scope.may_be_capture());
         self.scopes.push((id, scope, thread::current().id()));
     }
 
@@ -64,7 +64,7 @@ impl Pools {
     }
 
     pub fn may_be_capturing(&self) -> bool {
-        self.scopes.iter().any(|(_, scope, _)| may_be_capture(scope))
+        self.scopes.iter().any(|(_, scope, _)| scope.may_be_capture())
     }
 
     /// The pool for an allocation on `stream`, which is part of `capture`.
@@ -94,8 +94,4 @@ impl Pools {
             }
         }
     }
-}
-
-fn may_be_capture(scope: &PoolScope) -> bool {
-    !matches!(scope, PoolScope::CurrentThread)
 }

@@ -53,8 +53,7 @@ pub struct Budget {
     device_room_bytes: u64,
     max_waste: Option<Option<f64>>,
     collection_threshold: Option<f64>,
-    /// Live and pending blocks, and their peak since the cache was emptied.
-    active_bytes: u64,
+    /// The peak of live and pending blocks since the cache was emptied.
     active_bytes_peak: u64,
     /// What was held beyond PyTorch's figure when the cache was last emptied.
     surplus_bytes: u64,
@@ -71,7 +70,6 @@ impl Budget {
             device_room_bytes: device_bytes,
             max_waste: None,
             collection_threshold: None,
-            active_bytes: 0,
             active_bytes_peak: 0,
             surplus_bytes: 0,
             ceiling_bytes: 0,
@@ -116,18 +114,8 @@ impl Budget {
     }
 
     #[inline(always)]
-    pub fn add_active(&mut self, bytes: u64) {
-        self.active_bytes += bytes;
-        self.active_bytes_peak = self.active_bytes_peak.max(self.active_bytes);
-    }
-
-    #[inline(always)]
-    pub fn remove_active(&mut self, bytes: u64) {
-        self.active_bytes -= bytes;
-    }
-
-    pub fn active_bytes(&self) -> u64 {
-        self.active_bytes
+    pub fn note_active(&mut self, active_bytes: u64) {
+        self.active_bytes_peak = self.active_bytes_peak.max(active_bytes);
     }
 
     pub fn ceiling_bytes(&self) -> u64 {
@@ -145,8 +133,8 @@ impl Budget {
     }
 
     /// The program has emptied the cache, so what follows is held to its own peak.
-    pub fn start_stage(&mut self, held_bytes: u64, nominal_bytes: u64) {
-        (self.active_bytes_peak, self.ceiling_bytes) = (self.active_bytes, 0);
+    pub fn start_stage(&mut self, active_bytes: u64, held_bytes: u64, nominal_bytes: u64) {
+        (self.active_bytes_peak, self.ceiling_bytes) = (active_bytes, 0);
         self.note_released(held_bytes, nominal_bytes);
     }
 
@@ -164,7 +152,7 @@ impl Budget {
     }
 
     fn create_bytes(&self, waste: f64, need: Need) -> u64 {
-        let peak_bytes = self.active_bytes_peak.max(self.active_bytes + need.block_bytes);
+        let peak_bytes = self.active_bytes_peak.max(need.active_bytes + need.block_bytes);
         ((peak_bytes as f64 * (1.0 + waste)) as u64 + SLACK_BYTES).saturating_sub(need.held_bytes)
     }
 
@@ -195,6 +183,7 @@ impl Budget {
 /// What a block lacks, and what the pool has.
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
+    pub active_bytes: u64,
     pub held_bytes: u64,
     pub nominal_bytes: u64,
     pub block_bytes: u64,

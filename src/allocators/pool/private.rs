@@ -137,7 +137,7 @@ impl PrivatePools {
 impl PrivatePools {
     /// The pool must have a user.
     pub fn begin(&mut self, id: PoolId, covers: PoolScope) {
-        self.note_graph(id, !matches!(covers, PoolScope::CurrentThread));
+        self.note_graph(id, covers.may_be_capture());
         self.scopes.push(Scope { pool: id, covers, thread: this_thread() });
     }
 
@@ -155,7 +155,7 @@ impl PrivatePools {
 
     /// Whether there may be a capture that the streams at hand would not show.
     pub fn expects_capture(&self, order: &Order) -> bool {
-        self.scopes.iter().any(|scope| !matches!(scope.covers, PoolScope::CurrentThread))
+        self.scopes.iter().any(|scope| scope.covers.may_be_capture())
             || self.unannounced_captures.iter().any(|&id| !order.is_at_hand(id) && !order.is_retired(id))
     }
 

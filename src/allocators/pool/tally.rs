@@ -103,6 +103,12 @@ impl Tally {
         self.free(is_small, bytes, request_bytes);
     }
 
+    /// The sizes of the live and pending blocks.
+    #[inline(always)]
+    pub fn active_bytes(&self) -> u64 {
+        self.active.all(BYTES)
+    }
+
     /// The sizes of the blocks that callers hold.
     pub fn live_bytes(&self) -> u64 {
         self.active.minus(&self.pending).all(BYTES)

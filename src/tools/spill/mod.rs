@@ -321,7 +321,7 @@ impl<A: Allocator> Allocator for Spill<A> {
     }
 
     fn begin_pool(&self, id: PoolId, scope: PoolScope) -> Result<()> {
-        let may_be_capture = !matches!(scope, PoolScope::CurrentThread);
+        let may_be_capture = scope.may_be_capture();
         self.inner.begin_pool(id, scope)?;
         // What spills in a region is on the host already, and has no need to sleep.
         if !id.is_region() {

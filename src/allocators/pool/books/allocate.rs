@@ -31,7 +31,7 @@ impl Books {
         let fit = Fit { remainder_bytes_min, excess_bytes_max: u64::MAX };
         let (address, bytes) = self.heap.allocate(arena, bytes, request_bytes, fit)?;
         self.tally.allocate_warm(is_small, bytes, request_bytes);
-        self.budget.add_active(bytes);
+        self.budget.note_active(self.tally.active_bytes());
         Some(address)
     }
 
@@ -91,7 +91,7 @@ impl Books {
         }
         let (arena, address) = (self.heap.arena(block.arena), window_address.unwrap_or(block.address));
         self.tally.allocate(arena.is_small(), block.bytes, block.request_bytes);
-        self.budget.add_active(block.bytes);
+        self.budget.note_active(self.tally.active_bytes());
         self.announcer.note_block(MemoryAction::Alloc, address, block.request_bytes, arena);
         address
     }

@@ -20,7 +20,6 @@ impl Books {
             let is_own_stream = named.is_none_or(|handle| (handle == arena.handle) & arena.handle_is_certain);
             if is_own_stream & (block.state == State::Live) & !self.announcer.watches_blocks() {
                 self.tally.free(arena.is_small(), block.bytes, block.request_bytes);
-                self.budget.remove_active(block.bytes);
                 self.heap.free(id, self.order.advance());
                 return true;
             }
@@ -71,7 +70,6 @@ impl Books {
         let arena = self.heap.arena(block.arena);
         self.announcer.note_block(MemoryAction::FreeCompleted, address, block.request_bytes, arena);
         self.tally.end_pending(arena.is_small(), block.bytes, block.request_bytes);
-        self.budget.remove_active(block.bytes);
         // A slot's moment must not go back, and its neighbours may have been freed while this one was pending.
         let moment = moment.max(self.heap.segment(block.segment).last_free);
         if self.windows.close(id).is_some() {

@@ -66,7 +66,7 @@ impl Books {
     /// capture. That is worth an event once the cache is large beside what the driver has left.
     pub fn expect_capture(&mut self, handle: Stream) {
         let held_bytes = self.held_bytes();
-        let idle_bytes = held_bytes.saturating_sub(self.budget.active_bytes());
+        let idle_bytes = held_bytes.saturating_sub(self.tally.active_bytes());
         if idle_bytes > self.budget.capacity_bytes().saturating_sub(held_bytes) / 2 {
             let stream = self.resolve(self.order.key(handle));
             self.order.has_passed(stream, self.order.now());

@@ -96,6 +96,7 @@ pub fn plan_pages(books: &Books, request: &Request, block: BlockId, room: Room) 
 
     let lacking = target.lacking(room.may_cut_short);
     let need = Need {
+        active_bytes: books.tally.active_bytes(),
         held_bytes: books.held_bytes(),
         nominal_bytes: books.heap.nominal_bytes(),
         block_bytes: request.bytes,

@@ -38,7 +38,11 @@ impl<'a> Turn<'a> {
         self.release_all(books, what)?;
         if what.shared {
             let books = &mut *self.shared.books();
-            books.budget.start_stage(books.held_bytes(), books.heap.nominal_bytes());
+            books.budget.start_stage(
+                books.tally.active_bytes(),
+                books.held_bytes(),
+                books.heap.nominal_bytes(),
+            );
         }
         Ok(())
     }
