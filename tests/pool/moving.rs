@@ -76,15 +76,6 @@ fn by_default_a_large_job_moves_pages_and_a_small_one_does_not() {
 }
 
 #[test]
-fn weights_get_long_pages_and_the_first_activation_does_not() {
-    let rig = Rig::pages(80 * GIB, "");
-    let last = rig.many(200, 120 * MIB).pop().unwrap();
-    let activation = rig.get(140 * MIB, MAIN);
-    let pages = |address, mib| rig.pages_of(address..address + mib * MIB).len();
-    assert_eq!([pages(last.address, 120), pages(activation.address, 140)], [1, 7]);
-}
-
-#[test]
 fn a_block_whose_slots_still_have_aliases_in_use_is_served_through_a_window() {
     let rig = Rig::pages(GIB, BUDGET);
     let (gap, _wall) = (rig.get(200 * MIB, MAIN), rig.get(20 * MIB, MAIN));

@@ -37,9 +37,6 @@ pub fn commit_pages(books: &mut Books, plan: &PagePlan, block: BlockId, executed
         }
         return None;
     }
-    let slot_bytes = books.heap.segment(books.heap.blocks()[block].segment).slots().slot_bytes();
-    let new_pages = plan.pages.iter().filter(|(_, source)| *source == Source::New);
-    books.ration.note_spared_pages(new_pages.map(|(home, _)| (home.end - home.start - 1) / slot_bytes).sum());
     if plan.window_address.is_some() {
         books.ration.note_window(plan.calls.iter().filter(|call| matches!(call, Call::Map(..))).count());
     }

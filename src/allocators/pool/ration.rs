@@ -48,11 +48,6 @@ impl Ration {
         self.pytorch_calls += CALLS_TO_ADD_PAGE * added as f64 + CALLS_TO_RELEASE_PAGE * released as f64;
     }
 
-    /// What long pages save is not for moves to spend.
-    pub fn note_spared_pages(&mut self, pages: u64) {
-        self.surcharge_calls += CALLS_PER_PYTORCH_CALL * CALLS_TO_ADD_PAGE * pages as f64;
-    }
-
     /// Its unmapping is still to come.
     pub fn note_window(&mut self, pages: usize) {
         self.surcharge_calls += pages as f64;

@@ -194,34 +194,11 @@ impl Splits {
     }
 }
 
-/// How a segment has grown.
-#[derive(Default)]
-pub struct Growth {
-    /// Since its last free.
-    pub bytes: u64,
-    /// The first blocks that it grew for. A model's layers repeat within this many.
-    first_block_bytes: [u64; 16],
-    count: usize,
-}
-
-impl Growth {
-    pub(super) fn note(&mut self, bytes: u64, block_bytes: u64) {
-        self.bytes += bytes;
-        self.first_block_bytes.get_mut(self.count).into_iter().for_each(|first| *first = block_bytes);
-        self.count += 1;
-    }
-
-    pub fn repeats_first_sizes(&self, block_bytes: u64) -> bool {
-        self.count > self.first_block_bytes.len() && self.first_block_bytes.contains(&block_bytes)
-    }
-}
-
 /// Memory from `cuMemAlloc` or a pool's own source (*plain*), or reserved addresses (*expandable*).
 pub struct Segment {
     pub addresses: Range<u64>,
     pub arena: ArenaId,
     pub last_free: Moment,
-    pub growth: Growth,
     /// Of a plain segment. Pages have their own.
     pub pins: u64,
     /// `None` if it is plain.

@@ -213,7 +213,7 @@ impl Heap {
         let merged = &editor.nodes[merged];
         let (range, below, above) = (merged.range(), merged.below, merged.above);
         let segment = &mut self.segments[segment_id as usize];
-        (segment.last_free, segment.growth.bytes) = (moment, 0);
+        segment.last_free = moment;
         let Some(slots) = &mut segment.slots else {
             let sides = [address - range.start, range.end - (address + bytes)];
             let split_bytes = if merged.is_whole() { 0 } else { merged.bytes };

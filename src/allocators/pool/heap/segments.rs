@@ -35,7 +35,6 @@ impl Heap {
             addresses,
             arena,
             last_free: NEVER_USED,
-            growth: Default::default(),
             pins: 0,
             slots: slot_bytes.map(|slot_bytes| Slots::new(address, slot_bytes)),
             is_listed: false,

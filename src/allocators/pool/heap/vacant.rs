@@ -55,7 +55,6 @@ impl Heap {
                 self.note_length(rest, None);
             }
             let segment = &mut self.segments[self.blocks[id].segment as usize];
-            segment.growth.note(bytes, block_bytes);
             let slots = segment.slots.as_mut().expect("only expandable segments have vacant blocks");
             slots.set_vacant(slots.under(self.blocks[id].range()), false);
             self.nominal_bytes += bytes;

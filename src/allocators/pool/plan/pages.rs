@@ -8,7 +8,7 @@ use super::calls::{Call, PageRef};
 use crate::allocators::interface::PoolId;
 use crate::allocators::pool::books::{Books, Request};
 use crate::allocators::pool::budget::{Allowance, Need};
-use crate::allocators::pool::heap::{Backing, BlockId, Segment, SegmentId, Slots};
+use crate::allocators::pool::heap::{Backing, BlockId, SegmentId, Slots};
 use crate::allocators::pool::moment::Moment;
 use crate::allocators::pool::order::Clearance;
 use crate::allocators::pool::pages::PageId;
@@ -17,13 +17,6 @@ use crate::allocators::pool::pages::PageId;
 pub const SEGMENTS_SEARCHED: usize = 16;
 /// The driver limits mappings. With this many windows still in use, the host waits for the device to catch up.
 const WINDOWS_MAX: usize = 256;
-/// Calls are paid by the page, and weights never move, so they get long pages. But a long page among activations
-/// strands memory. A block passes for a weight if the segment has grown this many times its size with no free, and
-/// began with that size. Both were fitted to `tests/promise`, where looser rules ran out of memory.
-const GROWTH_PER_WEIGHT: u64 = 8;
-/// A long page is at most this part of that growth, and this many slots.
-const GROWTH_PER_LONG_PAGE: u64 = 24;
-const LONG_PAGE_SLOTS_MAX: u64 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -70,7 +63,6 @@ struct Target<'a> {
     books: &'a Books,
     request: &'a Request,
     segment_id: SegmentId,
-    segment: &'a Segment,
     slots: &'a Slots,
     addresses: Range<u64>,
     under: Range<usize>,
@@ -92,7 +84,7 @@ pub fn plan_pages(books: &Books, request: &Request, block: BlockId, room: Room) 
     let free = &books.heap.blocks()[block];
     let (segment, addresses) = (books.heap.segment(free.segment), free.address..free.address + request.bytes);
     let (slots, under) = (segment.slots(), segment.slots().under(addresses.clone()));
-    let target = Target { books, request, segment_id: free.segment, segment, slots, addresses, under };
+    let target = Target { books, request, segment_id: free.segment, slots, addresses, under };
 
     let lacking = target.lacking(room.may_cut_short);
     let need = Need {
@@ -124,7 +116,7 @@ pub fn plan_pages(books: &Books, request: &Request, block: BlockId, room: Room) 
         (new_bytes(&pages) <= room.bytes).then_some((pages, last_use))
     });
     let Some((pages, last_use)) = fitting else { return Outcome::NoRoom };
-    let (pages, wait) = (target.lengthen(pages), Some(last_use).filter(|&moment| moment > clearance.usable));
+    let wait = Some(last_use).filter(|&moment| moment > clearance.usable);
     // A loop may need the same window again and again, where one wait clears every alias.
     let is_too_dear = |window_bytes: u64| {
         let is_affordable =
@@ -283,28 +275,6 @@ impl<'a> Target<'a> {
             is_vacant: segment.slots().is_vacant(slot),
             is_same_stream: books.heap.arena(segment.arena).key.stream == self.request.key.stream,
         })
-    }
-
-    /// Joins the new pages of a block that looks like a weight.
-    fn lengthen(&self, mut pages: Vec<(Range<u64>, Source)>) -> Vec<(Range<u64>, Source)> {
-        let (slot_bytes, growth) = (self.slots.slot_bytes(), &self.segment.growth);
-        // A budget that the user has set comes first, and needs pages that can move.
-        let is_weight = self.books.config.max_waste.flatten().is_none()
-            && growth.bytes / GROWTH_PER_WEIGHT >= self.request.bytes
-            && growth.repeats_first_sizes(self.request.bytes);
-        let bytes_max = if is_weight {
-            (growth.bytes / GROWTH_PER_LONG_PAGE).min(LONG_PAGE_SLOTS_MAX * slot_bytes)
-        } else {
-            0
-        };
-        pages.dedup_by(|(high, high_source), (low, low_source)| {
-            let joins = (*low_source, *high_source, low.end) == (Source::New, Source::New, high.start)
-                && high.end - low.start <= bytes_max
-                && [&*low, &*high].iter().all(|home| bytes_of(home).is_multiple_of(slot_bytes));
-            low.end = if joins { high.end } else { low.end };
-            joins
-        });
-        pages
     }
 
     /// The calls that map the pages at their homes or, if an alias that may be in use is in the way, the whole

@@ -68,8 +68,6 @@ pub struct ReleasePlan {
     pub pages: Vec<PageId>,
     /// Free blocks that are whole plain segments.
     pub segments: Vec<BlockId>,
-    /// As [`Release::count_max`] counts them.
-    pub count: usize,
     /// For the pages and the aliases.
     pub calls: Vec<Call>,
 }
@@ -133,19 +131,16 @@ pub fn plan_release(
     }
     // From the top, so that what is left of a slot still fills it from its start.
     idle.sort_unstable_by_key(|&(last_free, address, ..)| (last_free, !address));
-    let (mut bytes_left, mut count) = (what.bytes_max, 0);
-    idle.retain(|(_, _, bytes, item)| {
-        // A long page would come back as several.
-        let weight =
-            if let Idle::Page(_) = item { bytes.div_ceil(books.config.large_segment_bytes) } else { 1 };
-        let is_needed = bytes_left > 0 && count + weight as usize <= what.count_max;
-        bytes_left = if is_needed { bytes_left.saturating_sub(*bytes) } else { 0 };
-        count += if is_needed { weight as usize } else { 0 };
+    let mut bytes_left = what.bytes_max;
+    idle.retain(|(_, _, bytes, _)| {
+        let is_needed = bytes_left > 0;
+        bytes_left = bytes_left.saturating_sub(*bytes);
         is_needed
     });
+    idle.truncate(what.count_max);
     idle.sort_unstable_by_key(|&(_, address, ..)| address);
 
-    let mut plan = ReleasePlan { pages: table.homeless().collect(), count, ..ReleasePlan::default() };
+    let mut plan = ReleasePlan { pages: table.homeless().collect(), ..ReleasePlan::default() };
     for (.., item) in idle {
         match item {
             Idle::Page(page) => plan.pages.push(page),

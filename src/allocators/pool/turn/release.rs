@@ -104,7 +104,7 @@ impl<'a> Turn<'a> {
             outcome.inspect_err(|_| books.leaving.push(segment.clone()))?;
             commit::note_segment_freed(&mut books, &segment);
         }
-        Ok(plan.count.max(plan.pages.len()))
+        Ok(plan.pages.len() + plan.segments.len())
     }
 
     pub(super) fn unreserve(&self, books: Guard<'a>) -> DeviceResult<()> {
