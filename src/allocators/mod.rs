@@ -10,3 +10,5 @@ pub mod owned;
 pub mod pass_through;
 mod pointers;
 pub mod pool;
+pub mod scopes;
+mod source;

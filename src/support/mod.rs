@@ -2,4 +2,5 @@
 
 pub mod messages;
 pub mod sync;
+pub mod thread;
 pub mod units;

@@ -6,6 +6,7 @@ mod standin;
 mod costs;
 mod driver;
 mod pass_through;
+mod private_pools;
 mod process;
 mod rules;
 mod stress;

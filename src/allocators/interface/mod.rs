@@ -105,12 +105,13 @@ pub trait Allocator: Send + Sync {
         Err(Error::Unsupported("private pools"))
     }
 
-    /// Closes the newest scope of a private pool. The user that it added stays.
+    /// Closes the calling thread's newest scope of a private pool or, if it has none, the pool's newest. The user
+    /// that it added stays.
     fn end_pool(&self, _id: PoolId) -> Result<()> {
         Err(Error::Unsupported("private pools"))
     }
 
-    /// Removes a user. With none left, the pool's idle memory can go back to the driver.
+    /// Removes a user. With none left, the pool's scopes end, and its idle memory can go back to the driver.
     fn release_pool(&self, _id: PoolId) -> Result<()> {
         Err(Error::Unsupported("private pools"))
     }

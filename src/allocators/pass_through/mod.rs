@@ -5,6 +5,7 @@ mod pools;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use books::{Block, Books};
@@ -16,6 +17,8 @@ use crate::allocators::interface::{
     Allocation, Allocator, BlockState, Issuer, MemoryAction, MemoryEvent, Observer, PoolId, PoolMemory,
     PoolRules, PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
 };
+use crate::allocators::scopes::Scope;
+use crate::allocators::source::segment_from;
 use crate::device::{CudaDevice, Device, DeviceError, SimDevice, Stream};
 use crate::support::sync::{Mutex, SegQueue};
 
@@ -126,11 +129,22 @@ impl PassThrough {
         } else if let Err(error) = self.device.free(address) {
             let mut state = self.state.lock();
             state.unreleased.push(address);
+            self.ends.lock().insert(address, address + block.bytes);
             state.books.insert(address, block, None);
             return Err(error.into());
         }
         self.state.lock().books.stats.device_frees += 1;
         Ok(true)
+    }
+
+    /// Notes addresses as this allocator's, unless it has some of them already.
+    fn claim(&self, addresses: Range<u64>) -> bool {
+        let mut ends = self.ends.lock();
+        let is_new = ends.range(..addresses.end).next_back().is_none_or(|(_, &end)| end <= addresses.start);
+        if is_new {
+            ends.insert(addresses.start, addresses.end);
+        }
+        is_new
     }
 
     /// For callers whose own job is done whether or not the driver takes the memory now.
@@ -174,25 +188,25 @@ impl Allocator for PassThrough {
         let room_bytes =
             if is_limited { limit_bytes.saturating_sub(reserved_bytes.all.current) } else { u64::MAX };
         let obtained = match &source {
-            _ if bytes > room_bytes.min(REQUEST_BYTES_MAX) => Err(DeviceError::OutOfMemory),
-            None => self.device.allocate(bytes),
+            _ if bytes > room_bytes.min(REQUEST_BYTES_MAX) => Err(DeviceError::OutOfMemory.into()),
+            None => self.device.allocate(bytes).map_err(Error::from),
             Some(source) => {
                 drop(state);
-                let address = source.allocate(bytes, stream);
+                let address = segment_from(&**source, &*self.device, bytes, stream, |new| self.claim(new));
                 state = self.state.lock();
-                address.filter(|&address| address != 0).ok_or(DeviceError::OutOfMemory)
+                address
             }
         };
         match obtained {
             Ok(address) => {
-                self.ends.lock().insert(address, address.saturating_add(bytes));
+                self.ends.lock().insert(address, address + bytes);
                 state.streams.insert(stream);
                 state.books.stats.device_allocations += 1;
                 state.books.insert(address, block, source.clone());
                 Ok(self.issuer.issue(address))
             }
-            Err(DeviceError::OutOfMemory) => Err(self.out_of_memory(&mut state.books, block)),
-            Err(error) => Err(error.into()),
+            Err(Error::Device(DeviceError::OutOfMemory)) => Err(self.out_of_memory(&mut state.books, block)),
+            Err(error) => Err(error),
         }
     }
 
@@ -313,7 +327,7 @@ impl Allocator for PassThrough {
     }
 
     fn release_pool(&self, id: PoolId) -> Result<()> {
-        let _source = self.state.lock().release_pool(id)?;
+        let _foreign = self.state.lock().release_pool(id)?;
         self.try_release_freed();
         Ok(())
     }
@@ -388,13 +402,13 @@ impl State {
         Ok(())
     }
 
-    fn release_pool(&mut self, id: PoolId) -> Result<pools::Source> {
-        let source = self.pools.release(id)?;
+    fn release_pool(&mut self, id: PoolId) -> Result<(pools::Source, Vec<Scope>)> {
+        let foreign = self.pools.release(id)?;
         if self.pools.users(id) == 0 {
             self.unreleased
                 .extend(self.kept.iter().filter(|&(_, &pool)| pool == id).map(|(address, _)| address));
             self.kept.retain(|_, pool| *pool != id);
         }
-        Ok(source)
+        Ok(foreign)
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
 
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{PoolId, PoolMemory, PoolScope, SegmentSource};
+use crate::allocators::scopes::{Scope, Scopes};
 use crate::device::{Device, Stream};
 
 pub type Source = Option<Arc<dyn SegmentSource>>;
@@ -15,8 +15,7 @@ pub type Source = Option<Arc<dyn SegmentSource>>;
 pub struct Pools {
     /// Those that have a user.
     open: BTreeMap<PoolId, Pool>,
-    /// Oldest first.
-    scopes: Vec<(PoolId, PoolScope, ThreadId)>,
+    scopes: Scopes,
 }
 
 struct Pool {
@@ -38,21 +37,23 @@ impl Pools {
         Ok(())
     }
 
-    pub fn release(&mut self, id: PoolId) -> Result<Source> {
+    pub fn release(&mut self, id: PoolId) -> Result<(Source, Vec<Scope>)> {
         let pool = self.open.get_mut(&id).ok_or(Error::UnknownPool(id))?;
         pool.users -= 1;
-        Ok(if pool.users == 0 { self.open.remove(&id).and_then(|pool| pool.source) } else { None })
+        if pool.users > 0 {
+            return Ok((None, Vec::new()));
+        }
+        Ok((self.open.remove(&id).and_then(|pool| pool.source), self.scopes.end_all(id)))
     }
 
     /// The pool must have been retained for it.
     pub fn begin(&mut self, id: PoolId, scope: PoolScope) {
         self.open.entry(id).and_modify(|pool| pool.serves_graphs |= scope.may_be_capture());
-        self.scopes.push((id, scope, thread::current().id()));
+        self.scopes.begin(id, scope);
     }
 
-    pub fn end(&mut self, id: PoolId) -> Result<PoolScope> {
-        let newest = self.scopes.iter().rposition(|&(pool, ..)| pool == id).ok_or(Error::UnknownPool(id))?;
-        Ok(self.scopes.remove(newest).1)
+    pub fn end(&mut self, id: PoolId) -> Result<Scope> {
+        self.scopes.end(id)
     }
 
     pub fn users(&self, id: PoolId) -> usize {
@@ -64,7 +65,7 @@ impl Pools {
     }
 
     pub fn may_be_capturing(&self) -> bool {
-        self.scopes.iter().any(|(_, scope, _)| scope.may_be_capture())
+        self.scopes.may_be_capturing()
     }
 
     /// The pool for an allocation on `stream`, which is part of `capture`.
@@ -74,18 +75,12 @@ impl Pools {
         stream: Stream,
         capture: Option<u64>,
     ) -> Result<(PoolId, Source)> {
-        for (id, scope, opener) in self.scopes.iter().rev() {
-            let applies = match scope {
-                PoolScope::Capture(origin) => {
-                    *origin == stream || (capture.is_some() && device.capture_id(*origin)? == capture)
-                }
-                PoolScope::CurrentThread => *opener == thread::current().id(),
-                PoolScope::Filter(accepts) => accepts(stream),
-            };
-            if let Some(pool) = self.open.get_mut(id).filter(|_| applies) {
-                pool.serves_graphs |= capture.is_some();
-                return Ok((*id, pool.source.clone()));
-            }
+        let capture_of =
+            |other| if other == stream { capture } else { device.capture_id(other).ok().flatten() };
+        if let Some(scope) = self.scopes.covering(stream, capture.is_some(), capture_of) {
+            let pool = self.open.get_mut(&scope.pool).expect("a pool's scopes end with its last user");
+            pool.serves_graphs |= capture.is_some();
+            return Ok((scope.pool, pool.source.clone()));
         }
         match capture {
             None => Ok((PoolId::GENERAL, None)),

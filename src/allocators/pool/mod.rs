@@ -32,4 +32,3 @@ mod tally;
 mod windows;
 
 pub use api::Pool;
-pub(crate) use order::this_thread;

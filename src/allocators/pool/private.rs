@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::moment::{Moment, NEVER_USED};
-use super::order::{Order, StreamId, this_thread};
+use super::order::{Order, StreamId};
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{PoolId, PoolMemory, PoolRules, PoolScope, SegmentSource};
+use crate::allocators::scopes::{Scope, Scopes};
 use crate::device::{Device, Stream};
 
 /// Its source is foreign code, so it is dropped outside the locks. So is a [`Scope`], for its filter.
@@ -20,17 +21,10 @@ pub struct PrivatePool {
     released: Moment,
 }
 
-pub struct Scope {
-    pool: PoolId,
-    covers: PoolScope,
-    thread: u64,
-}
-
 #[derive(Default)]
 pub struct PrivatePools {
     pools: BTreeMap<PoolId, PrivatePool>,
-    /// Oldest first.
-    scopes: Vec<Scope>,
+    scopes: Scopes,
     /// Streams seen in a capture that no scope announces, and not yet seen out of it.
     unannounced_captures: Vec<StreamId>,
 }
@@ -121,8 +115,7 @@ impl PrivatePools {
     pub fn release(&mut self, id: PoolId, now: Moment) -> Result<Vec<Scope>> {
         let pool = self.used_mut(id)?;
         (pool.users, pool.released) = (pool.users - 1, now);
-        let is_abandoned = pool.users == 0;
-        Ok(self.scopes.extract_if(.., |scope| is_abandoned && scope.pool == id).collect())
+        Ok(if pool.users == 0 { self.scopes.end_all(id) } else { Vec::new() })
     }
 
     /// Removes and returns the pools that have no user and no memory.
@@ -138,14 +131,11 @@ impl PrivatePools {
     /// The pool must have a user.
     pub fn begin(&mut self, id: PoolId, covers: PoolScope) {
         self.note_graph(id, covers.may_be_capture());
-        self.scopes.push(Scope { pool: id, covers, thread: this_thread() });
+        self.scopes.begin(id, covers);
     }
 
     pub fn end(&mut self, id: PoolId) -> Result<Scope> {
-        // Several threads may each have a scope of one pool.
-        let own = self.scopes.iter().rposition(|scope| scope.pool == id && scope.thread == this_thread());
-        let index = own.or_else(|| self.scopes.iter().rposition(|scope| scope.pool == id));
-        Ok(self.scopes.remove(index.ok_or(Error::UnknownPool(id))?))
+        self.scopes.end(id)
     }
 
     #[inline]
@@ -155,7 +145,7 @@ impl PrivatePools {
 
     /// Whether there may be a capture that the streams at hand would not show.
     pub fn expects_capture(&self, order: &Order) -> bool {
-        self.scopes.iter().any(|scope| scope.covers.may_be_capture())
+        self.scopes.may_be_capturing()
             || self.unannounced_captures.iter().any(|&id| !order.is_at_hand(id) && !order.is_retired(id))
     }
 
@@ -178,19 +168,9 @@ impl PrivatePools {
     ) -> PoolId {
         let capture_of =
             |handle| (handle != Stream::LEGACY).then(|| device.capture_id(handle).ok().flatten())?;
-        // A region gives its idle memory back, so it must not serve a graph.
-        let is_own_region = |scope: &Scope| scope.pool.is_region() && scope.thread == this_thread();
-        let skips_regions = self.scopes.iter().any(is_own_region) && capture_of(handle).is_some();
-        let scope = self.scopes.iter().rev().find(|scope| match &scope.covers {
-            PoolScope::CurrentThread if skips_regions && scope.pool.is_region() => false,
-            PoolScope::CurrentThread => scope.thread == this_thread(),
-            PoolScope::Filter(test) => test(handle),
-            &PoolScope::Capture(Stream::PER_THREAD) if scope.thread != this_thread() => false,
-            &PoolScope::Capture(origin) => {
-                origin == handle || capture_of(handle).is_some_and(|id| capture_of(origin) == Some(id))
-            }
-        });
-        let (scoped, is_suspected) = match scope {
+        let is_own_region = |scope: &Scope| scope.pool.is_region() && scope.is_this_threads();
+        let skips_regions = self.scopes.any(is_own_region) && capture_of(handle).is_some();
+        let (scoped, is_suspected) = match self.scopes.covering(handle, skips_regions, capture_of) {
             Some(Scope { pool, covers: PoolScope::CurrentThread, .. }) => (Some(*pool), !pool.is_region()),
             Some(scope) => return scope.pool,
             None => (None, ask_driver || skips_regions || !self.unannounced_captures.is_empty()),

@@ -1,7 +1,6 @@
 //! The model behind the `Allocator` trait.
 
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
@@ -14,6 +13,7 @@ use crate::allocators::interface::{
     Allocation, Allocator, BlockSnapshot, BlockState, PoolId, PoolMemory, PoolScope, SegmentSnapshot,
     Snapshot, Stats,
 };
+use crate::allocators::scopes::Scopes;
 use crate::device::{Device, SimDevice, Stream};
 
 /// PyTorch's allocator for one simulated device.
@@ -23,8 +23,7 @@ pub struct PytorchModel {
 
 pub(super) struct Shared {
     pub cache: Cache,
-    /// Oldest first, each with the thread that opened it.
-    scopes: Vec<(PoolId, PoolScope, ThreadId)>,
+    scopes: Scopes,
 }
 
 impl PytorchModel {
@@ -36,7 +35,7 @@ impl PytorchModel {
     /// The same policy on any device, a real one included.
     pub(crate) fn on(device: Arc<dyn Device>, config: Config, tie_break: TieBreak) -> Result<Self> {
         let cache = Cache::new(device, config, tie_break)?;
-        Ok(Self { state: Mutex::new(Shared { cache, scopes: Vec::new() }) })
+        Ok(Self { state: Mutex::new(Shared { cache, scopes: Scopes::default() }) })
     }
 }
 
@@ -46,12 +45,7 @@ impl Allocator for PytorchModel {
             return Ok(Allocation::at(0));
         }
         let Shared { cache, scopes } = &mut *self.state.lock();
-        let scope = scopes.iter().rfind(|(_, scope, opener)| match scope {
-            PoolScope::Capture(capturing) => *capturing == stream,
-            PoolScope::CurrentThread => *opener == thread::current().id(),
-            PoolScope::Filter(includes) => includes(stream),
-        });
-        let pool = scope.map_or(PoolId::GENERAL, |scope| scope.0);
+        let pool = scopes.covering(stream, false, |_| None).map_or(PoolId::GENERAL, |scope| scope.pool);
         cache.allocate(bytes, stream, pool, !scopes.is_empty()).map(Allocation::at)
     }
 
@@ -132,13 +126,12 @@ impl Allocator for PytorchModel {
 
     fn begin_pool(&self, id: PoolId, scope: PoolScope) -> Result<()> {
         self.retain_pool(id, PoolMemory::Default)?;
-        self.state.lock().scopes.push((id, scope, thread::current().id()));
+        self.state.lock().scopes.begin(id, scope);
         Ok(())
     }
 
     fn end_pool(&self, id: PoolId) -> Result<()> {
-        let scopes = &mut self.state.lock().scopes;
-        scopes.remove(scopes.iter().rposition(|scope| scope.0 == id).ok_or(Error::UnknownPool(id))?);
+        let _scope = self.state.lock().scopes.end(id)?;
         Ok(())
     }
 

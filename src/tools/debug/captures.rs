@@ -1,18 +1,20 @@
 //! Whether a wait for the whole device would spoil a graph capture.
 
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
 
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashSet;
 
+use crate::allocators::interface::PoolId;
+use crate::allocators::scopes::Scopes;
 use crate::device::kernels::Runner;
 use crate::device::{DeviceResult, Stream};
+use crate::support::thread::this_thread;
 
 pub struct Captures {
     runner: Arc<dyn Runner>,
     /// Any private pool's scope may be a capture. Read for the length of a wait, so that none opens meanwhile.
-    open_scopes: RwLock<usize>,
+    open_scopes: RwLock<Scopes<()>>,
     streams: Mutex<Streams>,
 }
 
@@ -24,7 +26,7 @@ struct Streams {
     checked: FxHashSet<Stream>,
     checks_all: bool,
     /// Those that were in an unannounced capture when last asked, with the thread of a per-thread stream.
-    capturing: FxHashSet<(Stream, Option<ThreadId>)>,
+    capturing: FxHashSet<(Stream, Option<u64>)>,
 }
 
 impl Streams {
@@ -33,7 +35,7 @@ impl Streams {
     }
 
     fn note(&mut self, stream: Stream, is_capturing: bool) {
-        let key = (stream, (stream == Stream::PER_THREAD).then(|| thread::current().id()));
+        let key = (stream, (stream == Stream::PER_THREAD).then(this_thread));
         if is_capturing {
             self.capturing.insert(key);
         } else {
@@ -44,13 +46,17 @@ impl Streams {
 
 impl Captures {
     pub fn new(runner: Arc<dyn Runner>, checks_all: bool) -> Self {
-        Self { runner, open_scopes: 0.into(), streams: Streams { checks_all, ..Streams::default() }.into() }
+        Self {
+            runner,
+            open_scopes: RwLock::default(),
+            streams: Streams { checks_all, ..Streams::default() }.into(),
+        }
     }
 
     /// Takes note of a stream that the caller has named, and so is alive. Says whether a block that it gets now
     /// may belong to a graph.
     pub fn meet(&self, stream: Stream) -> DeviceResult<bool> {
-        let has_scope = *self.open_scopes.read() > 0;
+        let has_scope = !self.open_scopes.read().is_empty();
         let mut streams = self.streams.lock();
         streams.known.insert(stream);
         let is_capturing = self.runner.device().capture_id(stream)?.is_some();
@@ -78,19 +84,22 @@ impl Captures {
         self.streams.lock().checks_all = true;
     }
 
-    pub fn open_scope(&self) {
-        *self.open_scopes.write() += 1;
+    pub fn open_scope(&self, pool: PoolId) {
+        self.open_scopes.write().begin(pool, ());
     }
 
-    pub fn close_scope(&self) {
-        let mut open_scopes = self.open_scopes.write();
-        *open_scopes = open_scopes.saturating_sub(1);
+    pub fn close_scope(&self, pool: PoolId) {
+        _ = self.open_scopes.write().end(pool);
+    }
+
+    pub fn close_all_scopes(&self, pool: PoolId) {
+        _ = self.open_scopes.write().end_all(pool);
     }
 
     /// Waits for the device, or returns false if a capture may be under way.
     pub fn wait_for_device(&self) -> DeviceResult<bool> {
         let open_scopes = self.open_scopes.read();
-        if *open_scopes > 0 || self.is_any_capturing()? {
+        if !open_scopes.is_empty() || self.is_any_capturing()? {
             return Ok(false);
         }
         self.runner.device().synchronize().map(|()| true)

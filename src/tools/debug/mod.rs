@@ -305,16 +305,24 @@ impl Allocator for DebugAllocator {
 
     fn begin_pool(&self, id: PoolId, scope: PoolScope) -> Result<()> {
         // First, so that no thread gets a guarded block from the pool.
-        self.captures.open_scope();
-        self.inner.begin_pool(id, scope).inspect_err(|_| self.captures.close_scope())
+        self.captures.open_scope(id);
+        self.inner.begin_pool(id, scope).inspect_err(|_| self.captures.close_scope(id))
     }
 
     fn end_pool(&self, id: PoolId) -> Result<()> {
-        self.inner.end_pool(id).inspect(|()| self.captures.close_scope())
+        self.inner.end_pool(id).inspect(|()| self.captures.close_scope(id))
+    }
+
+    fn release_pool(&self, id: PoolId) -> Result<()> {
+        self.inner.release_pool(id)?;
+        if self.inner.pool_users(id) == 0 {
+            self.captures.close_all_scopes(id);
+        }
+        Ok(())
     }
 
     forward_allocator! { |it| it.inner;
-        reset_peaks, reset_totals, set_memory_fraction, retain_pool, release_pool, pool_users, expect_capture,
+        reset_peaks, reset_totals, set_memory_fraction, retain_pool, pool_users, expect_capture,
         unpin, enable_peer_access, segment_of, set_observer, add_observer, remove_observer, change_pool_rules,
         empty_pool,
     }

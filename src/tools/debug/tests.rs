@@ -248,3 +248,14 @@ fn a_guarded_block_is_owned_with_caching_off_too() {
     assert!(debug.owns(debug.allocate(100, STREAM).unwrap().address()));
     assert!(!debug.owns(0x1000));
 }
+
+#[test]
+fn blocks_are_guarded_again_once_a_scope_has_ended_with_its_pool() {
+    with_debug("", |debug, device| {
+        debug.begin_pool(PoolId(0, 1), PoolScope::CurrentThread).unwrap();
+        debug.release_pool(PoolId(0, 1)).unwrap();
+        let block = debug.allocate(1000, Stream::LEGACY).unwrap();
+        device.write(block.address() + 1000, &[0]).unwrap();
+        assert_eq!(found(debug), [(FaultKind::Overrun, None, 1000, 1)]);
+    });
+}

@@ -23,8 +23,8 @@ use parking_lot::Mutex;
 
 use crate::allocators::error::{Error, OutOfMemory, Result};
 use crate::allocators::interface::{Allocator, PoolId, PoolMemory, PoolScope};
-use crate::allocators::pool::this_thread;
 use crate::device::{DeviceError, HostAccess};
+use crate::support::thread::this_thread;
 
 /// The regions of any number of devices.
 #[derive(Default)]

@@ -20,7 +20,8 @@ use crate::allocators::interface::{
     Allocation, Allocator, MappedPage, MemoryAction, Observer, Observers, PoolId, PoolMemory, PoolRules,
     PoolScope, Snapshot, Stats,
 };
-use crate::allocators::pool::{Pool, this_thread};
+use crate::allocators::pool::Pool;
+use crate::allocators::scopes::{Scope, Scopes};
 use crate::device::{CudaDevice, HostAccess, SimDevice, Stream};
 use crate::support::messages::{Level, say};
 use crate::support::units::{Bytes, MIB};
@@ -55,8 +56,8 @@ pub struct Spill<A> {
     /// Whether `spilled` has a block. While it has none, no call takes a lock of this allocator's.
     has_blocks: AtomicBool,
     spilled: Mutex<Spilled>,
-    /// The open scopes of private pools other than regions, oldest first.
-    scopes: Mutex<Vec<OpenScope>>,
+    /// The open scopes of private pools other than regions.
+    scopes: Mutex<Scopes<Covers>>,
     relay: Arc<Relay>,
     /// Held while the relay is attached or detached.
     attaching: Mutex<()>,
@@ -72,9 +73,7 @@ struct Spilled {
     peak_bytes: u64,
 }
 
-struct OpenScope {
-    pool: PoolId,
-    thread: u64,
+struct Covers {
     may_be_capture: bool,
 }
 
@@ -150,8 +149,8 @@ impl<A: Allocator> Spill<A> {
     /// A graph would keep host pages for good, and a private pool promises memory of its own kind. And beside a
     /// capture the device's cache cannot be reclaimed, so a spill would not be the last resort.
     fn may_spill(&self, stream: Stream) -> Result<bool> {
-        let forbids = |scope: &OpenScope| scope.may_be_capture || scope.thread == this_thread();
-        Ok(!self.scopes.lock().iter().any(forbids) && self.device.capture_id(stream)?.is_none())
+        let forbids = |scope: &Scope<Covers>| scope.covers.may_be_capture || scope.is_this_threads();
+        Ok(!self.scopes.lock().any(forbids) && self.device.capture_id(stream)?.is_none())
     }
 
     fn remember(&self, address: u64, bytes: u64) {
@@ -197,8 +196,8 @@ impl<A: Allocator> Spill<A> {
         if self.is_spilled(address) { &self.host } else { &self.inner }
     }
 
-    fn close_scope(&self, scope: &OpenScope) -> Result<()> {
-        if !scope.may_be_capture {
+    fn close_scope(&self, scope: &Scope<Covers>) -> Result<()> {
+        if !scope.covers.may_be_capture {
             return Ok(());
         }
         self.host.end_pool(CAPTURE_NOTICE).and(self.host.release_pool(CAPTURE_NOTICE))
@@ -328,26 +327,21 @@ impl<A: Allocator> Allocator for Spill<A> {
             if may_be_capture {
                 self.host.begin_pool(CAPTURE_NOTICE, PoolScope::Filter(Box::new(|_| false)))?;
             }
-            self.scopes.lock().push(OpenScope { pool: id, thread: this_thread(), may_be_capture });
+            self.scopes.lock().begin(id, Covers { may_be_capture });
         }
         Ok(())
     }
 
     fn end_pool(&self, id: PoolId) -> Result<()> {
         self.inner.end_pool(id)?;
-        let mut scopes = self.scopes.lock();
-        let own = scopes.iter().rposition(|scope| scope.pool == id && scope.thread == this_thread());
-        let newest = own.or_else(|| scopes.iter().rposition(|scope| scope.pool == id));
-        newest.map_or(Ok(()), |index| self.close_scope(&scopes.remove(index)))
+        self.scopes.lock().end(id).map_or(Ok(()), |scope| self.close_scope(&scope))
     }
 
     fn release_pool(&self, id: PoolId) -> Result<()> {
         self.inner.release_pool(id)?;
         // A pool's scopes end with its last user.
-        let is_gone = self.inner.pool_users(id) == 0;
-        let mut scopes = self.scopes.lock();
-        let ended = scopes.extract_if(.., |scope| is_gone && scope.pool == id);
-        ended.map(|scope| self.close_scope(&scope)).fold(Ok(()), Result::and)
+        let ended = if self.inner.pool_users(id) == 0 { self.scopes.lock().end_all(id) } else { Vec::new() };
+        ended.iter().map(|scope| self.close_scope(scope)).fold(Ok(()), Result::and)
     }
 
     fn set_observer(&self, observer: Option<Arc<dyn Observer>>) -> Result<()> {

@@ -18,7 +18,7 @@ use slab::Slab;
 
 use self::events::Events;
 use self::stream::{KnownStream, Standing};
-pub use self::stream::{StreamId, StreamKey, this_thread};
+pub use self::stream::{StreamId, StreamKey};
 use super::moment::{Moment, NEVER_USED};
 use crate::device::{Device, DeviceResult, EventHandle, Stream};
 

@@ -1,12 +1,11 @@
 //! One stream: who it is, and how far it is known to have got.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::events::Events;
 use crate::allocators::pool::moment::{Moment, NEVER_USED};
 use crate::device::{DeviceError, EventHandle, Stream};
+use crate::support::thread::this_thread;
 
 /// `CUDA_ERROR_INVALID_HANDLE`.
 const INVALID_HANDLE: u32 = 400;
@@ -28,16 +27,6 @@ impl StreamKey {
     pub fn here(handle: Stream, device: usize) -> Self {
         Self { handle, device, thread: if handle == Stream::PER_THREAD { this_thread() } else { 0 } }
     }
-}
-
-/// A number that no other thread ever has. Unlike `ThreadId`, it can be had while a thread exits.
-pub fn this_thread() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    thread_local!(static NUMBER: Cell<u64> = const { Cell::new(0) });
-    if NUMBER.get() == 0 {
-        NUMBER.set(NEXT.fetch_add(1, Ordering::Relaxed));
-    }
-    NUMBER.get()
 }
 
 /// When a stream's handle may be given to the driver.

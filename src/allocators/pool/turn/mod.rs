@@ -11,14 +11,11 @@ use super::order::StreamId;
 use super::plan::{ADDRESS_BYTES_MAX, Call, PagePlan, Release, SEGMENTS_SEARCHED, Step, Tried, next_step};
 use super::private::PrivatePool;
 use crate::allocators::error::{Error, Result};
-use crate::allocators::interface::SegmentSource;
+use crate::allocators::source::segment_from;
 use crate::device::{DeviceError, DeviceResult, MemoryInfo, Stream};
 use crate::support::sync::MutexGuard;
 
 type Guard<'a> = MutexGuard<'a, Books>;
-
-/// What a segment's address must be a multiple of.
-const SEGMENT_ALIGNMENT_BYTES: u64 = 256;
 
 pub struct Turn<'a> {
     shared: &'a Shared,
@@ -254,7 +251,10 @@ impl<'a> Turn<'a> {
             (books.private.source(request.key.pool), books.heap.arena(request.arena).handle);
         drop(books);
         let address = match source {
-            Some(source) => self.segment_from(&*source, bytes, handle)?,
+            Some(source) => {
+                let is_new = |addresses| !self.shared.extents.overlap(addresses);
+                segment_from(&*source, &*self.shared.device, bytes, handle, is_new)?
+            }
             None => self.shared.device.allocate(bytes)?,
         };
         self.shared.extents.add(address..address + bytes);
@@ -264,24 +264,6 @@ impl<'a> Turn<'a> {
             address..address + bytes,
         );
         Ok(())
-    }
-
-    /// Safe code can write a source, so the pool refuses the answers that it can tell to be wrong.
-    fn segment_from(&self, source: &dyn SegmentSource, bytes: u64, handle: Stream) -> Result<u64> {
-        let mut answer = None;
-        self.shared.device.run_relaxed(&mut || answer = source.allocate(bytes, handle))?;
-        let address = answer.ok_or(DeviceError::OutOfMemory)?;
-        let fault = match address.checked_add(bytes) {
-            None => "which runs past the last address",
-            _ if address == 0 || !address.is_multiple_of(SEGMENT_ALIGNMENT_BYTES) => {
-                "which is not aligned to 256 bytes"
-            }
-            Some(end) if self.shared.extents.overlap(address..end) => "which the allocator has already",
-            Some(_) => return Ok(address),
-        };
-        Err(Error::InvalidArgument(format!(
-            "a private pool's source gave {bytes} bytes at {address:#x}, {fault}"
-        )))
     }
 
     pub fn out_of_memory(&self, request_bytes: u64, handle: Stream) -> Error {
