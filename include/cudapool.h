@@ -96,6 +96,9 @@ typedef struct cudapool_stats {
     uint64_t sleeping_bytes;
 } cudapool_stats;
 
+// The type of ONNX Runtime's `gpu_external_alloc`.
+typedef void *(*cudapool_onnxruntime_alloc_function)(size_t size);
+
 // Names a private pool of one device. Choose any value but {0, 0} whose `high` is not UINT64_MAX. PyTorch's
 // pools have one half 0.
 typedef struct cudapool_pool_id {
@@ -197,12 +200,17 @@ enum cudapool_status cudapool_pin(void *pointer, size_t size, int device);
 // Undoes one cudapool_pin of the same range.
 enum cudapool_status cudapool_unpin(void *pointer, size_t size, int device);
 
-// For ONNX Runtime's `gpu_external_alloc`. Allocates on the current device, for use on any stream at once.
+// For ONNX Runtime's `gpu_external_alloc`, in a process that uses only device 0. Allocates on the current device,
+// for use on any stream at once.
 //
 // Returns NULL for size 0 and on failure, which is also printed: ONNX Runtime never asks for the cause.
 void *cudapool_onnxruntime_alloc(size_t size);
 
-// For `gpu_external_free`. Frees a block of cudapool_onnxruntime_alloc behind the work queued so far on every
+// The `gpu_external_alloc` for a session on `device`, or NULL unless that is from 0 to 63. It is
+// cudapool_onnxruntime_alloc after a cudaSetDevice, for which ONNX Runtime relies on its allocator.
+cudapool_onnxruntime_alloc_function cudapool_onnxruntime_alloc_for(int device);
+
+// For `gpu_external_free`. Frees a block of those functions behind the work queued so far on every
 // stream of its device. Like cudaFree, it must not be called during a graph capture. NULL is ignored.
 void cudapool_onnxruntime_free(void *pointer);
 
@@ -222,7 +230,8 @@ enum cudapool_status cudapool_pool_begin_capture(int device,
 // The same, for the allocations of the calling thread.
 enum cudapool_status cudapool_pool_begin_thread(int device, struct cudapool_pool_id id);
 
-// Ends the newest begin of a private pool. The user that it added stays.
+// Ends the calling thread's newest begin of a private pool or, if it has none, the pool's newest. The user that it
+// added stays.
 enum cudapool_status cudapool_pool_end(int device, struct cudapool_pool_id id);
 
 // Removes a user, for instance when a graph is destroyed. With none left, idle memory can go back to the driver.

@@ -86,6 +86,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cudapool_sleep": (c_int, POINTER(c_char_p), c_size_t),
     "cudapool_wake": (c_int, POINTER(c_char_p), c_size_t),
     "cudapool_enable_peer_access": (c_int, c_int, c_int),
+    "cudapool_onnxruntime_alloc_for": (c_void_p, c_int),
     "cudapool_internal_serve_cupy": (c_int,),
     "cudapool_internal_get_settings": (c_int, POINTER(Settings), TextSink, c_void_p),
     "cudapool_internal_apply_settings": (c_int, c_char_p),

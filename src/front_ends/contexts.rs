@@ -26,6 +26,11 @@ impl Primary {
         self.device.ordinal()
     }
 
+    /// What `cudaSetDevice` does.
+    pub fn make_current(&self) -> DeviceResult<()> {
+        driver!(cuCtxSetCurrent(self.handle as CUcontext))
+    }
+
     /// Memory that any stream may use at once, since all earlier work on it has finished.
     pub fn allocate_for_any_stream(&self, bytes: u64) -> Result<Allocation> {
         let allocator = global(self.ordinal())?;

@@ -56,6 +56,13 @@ pub fn allocate(bytes: u64) -> Result<u64> {
     Ok(address)
 }
 
+/// Makes a device the thread's, allocates there, and leaves it so.
+pub fn allocate_on(device: usize, bytes: u64) -> Result<u64> {
+    global::check_in_service()?;
+    contexts::of_device(device)?.make_current()?;
+    allocate(bytes)
+}
+
 /// Frees a block of [`allocate`], from any thread.
 pub fn free(address: u64) -> Result<()> {
     if address == 0 {

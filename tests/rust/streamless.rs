@@ -1,7 +1,7 @@
 //! The functions for ONNX Runtime, whose users' streams the pool never hears of.
 
 use cudapool::Stream;
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, result};
 
 use crate::{ENDLESS_LAG, announce, live_bytes, standin};
 
@@ -9,6 +9,7 @@ const MIB: u64 = 1 << 20;
 
 unsafe extern "C" {
     safe fn cudapool_onnxruntime_alloc(bytes: u64) -> u64;
+    safe fn cudapool_onnxruntime_alloc_for(device: i32) -> Option<extern "C" fn(u64) -> u64>;
     safe fn cudapool_onnxruntime_free(address: u64);
     safe fn cudapool_onnxruntime_empty_cache();
 }
@@ -109,4 +110,21 @@ fn memory_is_of_the_current_device_and_mistakes_are_printed() {
         matches!(lines[..], [free, huge] if free.contains("not a live") && huge.contains("out of memory")),
         "{printed}"
     );
+}
+
+#[test]
+fn a_devices_own_function_selects_it_on_any_thread() {
+    let printed = standin::run_for_stderr(&[("STANDIN_DEVICES", "2")], || {
+        let allocate = |device, bytes| cudapool_onnxruntime_alloc_for(device).unwrap()(bytes);
+        let contexts = [0, 1].map(|device| CudaContext::new(device).unwrap());
+        for (device, bytes) in [(0, 100), (1, 2000), (0, 30)] {
+            assert_ne!(allocate(device, bytes), 0);
+            assert_eq!(result::ctx::get_current().unwrap(), Some(contexts[device as usize].cu_ctx()));
+        }
+        std::thread::spawn(move || allocate(1, 4000)).join().unwrap();
+        assert_eq!((live_bytes(0), live_bytes(1)), (130, 6000));
+        assert!([-1, 64].iter().all(|&device| cudapool_onnxruntime_alloc_for(device).is_none()));
+        assert_eq!(allocate(63, 1), 0);
+    });
+    printed.inspect(|printed| assert!(printed.contains("63") && printed.lines().count() == 1, "{printed}"));
 }

@@ -43,7 +43,8 @@ pub extern "C" fn cudapool_pool_begin_thread(device: c_int, id: cudapool_pool_id
     status(|| allocator(device)?.begin_pool(id.into(), PoolScope::CurrentThread))
 }
 
-/// Ends the newest begin of a private pool. The user that it added stays.
+/// Ends the calling thread's newest begin of a private pool or, if it has none, the pool's newest. The user that it
+/// added stays.
 #[unsafe(no_mangle)]
 pub extern "C" fn cudapool_pool_end(device: c_int, id: cudapool_pool_id) -> cudapool_status {
     status(|| allocator(device)?.end_pool(id.into()))
