@@ -54,7 +54,8 @@ pub(crate) fn global(device: usize) -> Result<&'static dyn Allocator> {
     }
 }
 
-/// Sets up the process-wide allocators of all devices from code. The environment's settings are then not read.
+/// Sets up the process-wide allocators of all devices from code. The environment's settings are then not read,
+/// but `CUDAPOOL_NO_CACHING` still turns the cache off.
 ///
 /// ```no_run
 /// cudapool::configure(cudapool::Config::builder().memory_limit_mb(8192).build()?)?;
@@ -65,7 +66,7 @@ pub(crate) fn global(device: usize) -> Result<&'static dyn Allocator> {
 /// [`Error::Config`] if an allocator is already in use with other settings. Nothing changes then.
 pub fn configure(config: Config) -> Result<()> {
     check_in_service()?;
-    let mut setup = SETUP.lock();
+    let (config, mut setup) = (config.with_caching_as_in_env(), SETUP.lock());
     if devices().next().is_some() && setup.users_config()? != config {
         let cause = "configure must come before the first allocation, which has fixed other settings";
         return Err(Error::Config(cause.into()));

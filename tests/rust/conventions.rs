@@ -145,3 +145,14 @@ fn settings_from_code_replace_the_environment_until_first_use() {
         assert_eq!(global(1).unwrap().stats().limit_bytes, 64 * MIB);
     });
 }
+
+#[test]
+fn a_program_with_settings_of_its_own_can_still_be_run_without_a_cache() {
+    standin::run(&[("CUDAPOOL_NO_CACHING", "1")], || {
+        let config = Config::builder().memory_limit_mb(64).build().unwrap();
+        configure(config.clone()).unwrap();
+        drop(OwnedAllocation::new(global(0).unwrap(), MIB, STREAM).unwrap());
+        assert_eq!((standin::counters().held, global(0).unwrap().stats().limit_bytes), (0, 64 * MIB));
+        configure(config).unwrap();
+    });
+}

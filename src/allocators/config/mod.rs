@@ -41,7 +41,7 @@ impl Config {
     /// # Errors
     /// [`Error::Config`], naming the variable and the option.
     pub fn from_env() -> Result<Self> {
-        Self::from_variables(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+        Self::from_variables(variable)
     }
 
     fn from_variables(value_of: impl Fn(&str) -> Option<String>) -> Result<Self> {
@@ -49,12 +49,23 @@ impl Config {
             Some((name, text)) => text.parse().map_err(|error| Error::Config(format!("{name}: {error}")))?,
             None => Self::default(),
         };
-        config.no_caching = NO_CACHING_VARIABLES
-            .into_iter()
-            .filter_map(&value_of)
-            .any(|value| !value.trim().is_empty() && kinds::flag(value.trim()) != Some(false));
+        config.no_caching = forbids_caching(value_of);
         Ok(config)
     }
+
+    /// The same settings, with no cache if the environment says so. No option can, and a memory checker needs it.
+    pub(crate) fn with_caching_as_in_env(self) -> Self {
+        Self { no_caching: self.no_caching || forbids_caching(variable), ..self }
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+fn forbids_caching(value_of: impl Fn(&str) -> Option<String>) -> bool {
+    let mut values = NO_CACHING_VARIABLES.into_iter().filter_map(value_of);
+    values.any(|value| !value.trim().is_empty() && kinds::flag(value.trim()) != Some(false))
 }
 
 impl ConfigBuilder {
