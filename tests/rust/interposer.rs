@@ -2,7 +2,9 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::{Arc, Barrier};
 
+use cudapool::{MemoryAction, MemoryEvent, Observer, Stream};
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaStream, result};
 
@@ -36,6 +38,18 @@ unsafe extern "C" {
         stream: *mut c_void,
     ) -> u32;
     safe fn cuStreamBeginCapture_v2(stream: *mut c_void, mode: u32) -> u32;
+    safe fn cuStreamBeginCapture_v2_ptsz(stream: *mut c_void, mode: u32) -> u32;
+    safe fn cuStreamBeginCaptureToGraph(
+        stream: *mut c_void,
+        graph: usize,
+        nodes: usize,
+        edges: usize,
+        count: usize,
+        mode: u32,
+    ) -> u32;
+    safe fn cuStreamEndCapture_ptsz(stream: *mut c_void, graph: &mut usize) -> u32;
+    safe fn cuMemPoolTrimTo(pool: sys::CUmemoryPool, kept_bytes: u64) -> u32;
+    safe fn cudapool_internal_free(address: u64);
     safe fn cuStreamEndCapture(stream: *mut c_void, graph: &mut usize) -> u32;
     safe fn cuStreamDestroy_v2(stream: *mut c_void) -> u32;
     safe fn cuCtxEnablePeerAccess(peer: sys::CUcontext, flags: u32) -> u32;
@@ -206,14 +220,25 @@ fn the_idle_cache_counts_as_free_memory() {
     });
 }
 
+/// Each way to begin a capture, in the global mode.
+const BEGINNINGS: [fn(*mut c_void) -> u32; 3] = [
+    |stream| cuStreamBeginCapture_v2(stream, 0),
+    |stream| cuStreamBeginCapture_v2_ptsz(stream, 0),
+    |stream| cuStreamBeginCaptureToGraph(stream, 0, 0, 0, 0, 0),
+];
+
 #[test]
 fn a_capture_fits_after_a_warm_up() {
     standin::run(&[SMALL_DEVICE], || {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
-        free_on(raw(&stream), allocate_on(raw(&stream), 700 * MIB));
-        assert_eq!(cuStreamBeginCapture_v2(raw(&stream), 0), 0);
-        assert_eq!(cuMemAllocAsync(&mut 0, 700 * MIB, raw(&stream)), 0);
-        assert_eq!(cuStreamEndCapture(raw(&stream), &mut 0), 0);
+        for begin in BEGINNINGS {
+            let mut of_graph = 0;
+            free_on(raw(&stream), allocate_on(raw(&stream), 700 * MIB));
+            assert_eq!(begin(raw(&stream)), 0);
+            assert_eq!(cuMemAllocAsync(&mut of_graph, 700 * MIB, raw(&stream)), 0);
+            assert_eq!(cuStreamEndCapture(raw(&stream), &mut 0), 0);
+            assert_eq!(cuMemFree_v2(of_graph), 0);
+        }
     });
 }
 
@@ -222,13 +247,65 @@ fn a_capture_on_a_stream_that_never_allocated_is_not_spoilt() {
     standin::run(&[ENDLESS_LAG], || {
         let context = CudaContext::new(0).unwrap();
         let [worker, captured] = [(); 2].map(|()| context.new_stream().unwrap());
-        free_on(raw(&worker), allocate_on(raw(&worker), 40 * MIB));
-        assert_eq!(cuStreamBeginCapture_v2(raw(&captured), 0), 0);
-        cudapool::global(0).unwrap().empty_cache().unwrap();
-        assert_eq!(cuStreamEndCapture(raw(&captured), &mut 0), 0);
-        cudapool::global(0).unwrap().empty_cache().unwrap();
-        assert_eq!(standin::counters().held, 0);
+        // To the second, null is the per-thread stream.
+        for (begin, captured) in BEGINNINGS.into_iter().zip([raw(&captured), null_mut(), raw(&captured)]) {
+            free_on(raw(&worker), allocate_on(raw(&worker), 40 * MIB));
+            assert_eq!(begin(captured), 0);
+            cudapool::global(0).unwrap().empty_cache().unwrap();
+            assert_eq!(cuStreamEndCapture_ptsz(captured, &mut 0), 0);
+            cudapool::global(0).unwrap().empty_cache().unwrap();
+            assert_eq!(standin::counters().held, 0);
+        }
     });
+}
+
+#[test]
+fn trimming_the_drivers_pool_gives_back_that_devices_cache() {
+    standin::run(&[("STANDIN_DEVICES", "2")], || {
+        let streams = [0, 1].map(|device| CudaContext::new(device).unwrap().new_stream().unwrap());
+        streams.iter().for_each(|stream| free_on(raw(stream), allocate_on(raw(stream), 100 * MIB)));
+        let held =
+            || [0, 1].map(|device| cudapool::global(device).unwrap().stats().reserved_bytes.all.current);
+        // SAFETY: the device exists.
+        let (drivers_pool, before) = (unsafe { result::device::get_default_mem_pool(0) }.unwrap(), held());
+        assert_eq!((cuMemPoolTrimTo(drivers_pool, before[0]), held()), (0, before));
+        assert_eq!((cuMemPoolTrimTo(drivers_pool, 0), held()), (0, [0, before[1]]));
+    });
+}
+
+/// A free that names no device looks for the block's owner. Were that under each device's lock, this would hang.
+#[test]
+fn a_free_does_not_wait_for_another_devices_lock() {
+    struct HoldsTheLock(Barrier);
+    impl Observer for HoldsTheLock {
+        fn observe(&self, event: MemoryEvent) {
+            if event.action == MemoryAction::Alloc {
+                (0..2).for_each(|_| _ = self.0.wait());
+            }
+        }
+    }
+    let free_beside_a_busy_device = || {
+        let _context = CudaContext::new(1).unwrap();
+        let (busy, observer) = (cudapool::global(0).unwrap(), Arc::new(HoldsTheLock(Barrier::new(2))));
+        let blocks = [(); 2].map(|()| cudapool::global(1).unwrap().allocate(MIB, Stream::LEGACY).unwrap());
+        busy.add_observer(observer.clone()).unwrap();
+        let holder = std::thread::spawn(|| busy.allocate(MIB, Stream::LEGACY).unwrap());
+        observer.0.wait();
+        cudapool_internal_free(blocks[0].address());
+        assert_eq!((cuMemFree_v2(blocks[1].address()), live_bytes(1)), (0, 0));
+        observer.0.wait();
+        _ = holder.join().unwrap();
+    };
+    for variable in [
+        ("CUDAPOOL_ALLOC_CONF", ""),
+        ("CUDAPOOL_ALLOC_CONF", "debug:True,spill_mb:64"),
+        ("CUDAPOOL_NO_CACHING", "1"),
+    ] {
+        if standin::run_for_stderr(&[("STANDIN_DEVICES", "2"), variable], free_beside_a_busy_device).is_none()
+        {
+            return;
+        }
+    }
 }
 
 #[test]

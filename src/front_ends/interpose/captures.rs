@@ -11,7 +11,7 @@ use crate::front_ends::room::{begin_driver_capture, end_driver_capture, make_roo
 /// One entry for each open scope: the device, and the stream that began the capture.
 static ANNOUNCED: Mutex<Vec<(usize, Stream)>> = Mutex::new(Vec::new());
 
-/// Before `cuStreamBeginCapture`. `None` if there is no pool to tell.
+/// Before any call that begins a capture. `None` if there is no pool to tell.
 pub fn announce(stream: Stream) -> Result<Option<()>> {
     let Some((primary, allocator)) = existing_pool(stream)? else { return Ok(None) };
     make_room_for_capture(allocator, &primary.device)?;

@@ -1,4 +1,4 @@
-//! What [`interpose!`](crate::interpose!) exports. Each is unsafe exactly as the driver function of its name is.
+//! What [`interpose!`](crate::interpose!) exports. An unsafe one is so exactly as the driver function of its name is.
 #![allow(missing_docs, clippy::missing_safety_doc)]
 
 use std::ffi::{c_uint, c_void};
@@ -101,30 +101,27 @@ pub unsafe fn mem_get_info(free: *mut usize, total: *mut usize) -> u32 {
     code
 }
 
-pub unsafe fn begin_capture(stream: *mut c_void, mode: u32) -> u32 {
+pub unsafe fn trim_pool(pool: *mut c_void, kept_bytes: usize) -> u32 {
+    match forward!(cuMemPoolTrimTo(pool: *mut c_void, kept_bytes: usize)) {
+        SUCCESS => status(|| serve::trim(pool.cast(), kept_bytes as u64)).unwrap_or(SUCCESS),
+        code => code,
+    }
+}
+
+pub fn begin_capture(stream: *mut c_void, call: impl FnOnce() -> u32) -> u32 {
     // The capture does not depend on the pool, so a failure there does not stop it.
     let is_announced = status(|| captures::announce(named(stream))) == Some(SUCCESS);
-    let code = forward!(cuStreamBeginCapture_v2(stream: *mut c_void, mode: u32));
+    let code = call();
     if code != SUCCESS && is_announced {
         status(|| captures::end(named(stream)));
     }
     code
 }
 
-pub unsafe fn end_capture(stream: *mut c_void, graph: *mut c_void) -> u32 {
-    let code = forward!(cuStreamEndCapture(stream: *mut c_void, graph: *mut c_void));
+pub fn end_capture(stream: *mut c_void, call: impl FnOnce() -> u32) -> u32 {
+    let code = call();
     status(|| captures::end_if_over(named(stream)));
     code
-}
-
-pub unsafe fn begin_capture_ptsz(stream: *mut c_void, mode: u32) -> u32 {
-    // SAFETY: the same call, with the stream spelled out.
-    unsafe { begin_capture(per_thread_if_null(stream), mode) }
-}
-
-pub unsafe fn end_capture_ptsz(stream: *mut c_void, graph: *mut c_void) -> u32 {
-    // SAFETY: the same call, with the stream spelled out.
-    unsafe { end_capture(per_thread_if_null(stream), graph) }
 }
 
 /// Makes a call to the driver and, if that runs out of memory, gives the cache back and makes it again.
@@ -153,7 +150,7 @@ fn named(stream: *mut c_void) -> Stream {
     Stream::from_handle(stream as usize)
 }
 
-fn per_thread_if_null(stream: *mut c_void) -> *mut c_void {
+pub fn per_thread_if_null(stream: *mut c_void) -> *mut c_void {
     if stream.is_null() { Stream::PER_THREAD.as_raw() } else { stream }
 }
 

@@ -49,18 +49,29 @@ macro_rules! interpose {
             cuMemAllocFromPoolAsync_ptsz(address: *mut u64, bytes: usize, pool: usize, stream: usize);
             cuArrayCreate_v2(array: usize, description: usize);
             cuArray3DCreate_v2(array: usize, description: usize);
+            cuMipmappedArrayCreate(array: usize, description: usize, levels: u32);
+            cuModuleLoad(module: usize, path: usize);
+            cuModuleLoadData(module: usize, image: usize);
+            cuModuleLoadDataEx(module: usize, image: usize, count: u32, options: usize, values: usize);
+            cuModuleLoadFatBinary(module: usize, image: usize);
+            cuModuleGetFunction(function: usize, module: usize, name: usize);
             cuGraphInstantiateWithFlags(runnable: usize, graph: usize, flags: u64);
+            cuGraphInstantiateWithParams(runnable: usize, graph: usize, parameters: usize);
+            cuGraphInstantiateWithParams_ptsz(runnable: usize, graph: usize, parameters: usize);
             cuGraphUpload(runnable: usize, stream: usize);
             cuGraphUpload_ptsz(runnable: usize, stream: usize);
             cuGraphLaunch(runnable: usize, stream: usize);
             cuGraphLaunch_ptsz(runnable: usize, stream: usize);
         }
+        $crate::interpose! { @captures
+            begin_capture: cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz(mode: u32);
+            begin_capture: cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph_ptsz(graph: usize, nodes: usize, edges: usize, count: usize, mode: u32);
+            begin_capture: cuStreamBeginRecaptureToGraph, cuStreamBeginRecaptureToGraph_ptsz(mode: u32, graph: usize, callback: usize, data: usize);
+            end_capture: cuStreamEndCapture, cuStreamEndCapture_ptsz(graph: usize);
+        }
         $crate::interpose! { @define
+            cuMemPoolTrimTo = trim_pool(pool: *mut ::core::ffi::c_void, kept_bytes: usize);
             cuMemGetInfo_v2 = mem_get_info(free: *mut usize, total: *mut usize);
-            cuStreamBeginCapture_v2 = begin_capture(stream: *mut ::core::ffi::c_void, mode: u32);
-            cuStreamBeginCapture_v2_ptsz = begin_capture_ptsz(stream: *mut ::core::ffi::c_void, mode: u32);
-            cuStreamEndCapture = end_capture(stream: *mut ::core::ffi::c_void, graph: *mut ::core::ffi::c_void);
-            cuStreamEndCapture_ptsz = end_capture_ptsz(stream: *mut ::core::ffi::c_void, graph: *mut ::core::ffi::c_void);
             cuMemAlloc_v2 = mem_alloc(address: *mut u64, bytes: usize);
             cuMemAllocPitch_v2 = mem_alloc_pitch(address: *mut u64, pitch: *mut usize, width: usize, rows: usize, element: ::core::ffi::c_uint);
             cuMemFree_v2 = mem_free(address: u64);
@@ -81,6 +92,24 @@ macro_rules! interpose {
                 $crate::internal::hooks::with_room(|| unsafe { $crate::interpose!(@forward $symbol($($argument: $type),*)) })
             }
         )*};
+    };
+    // The driver serves these too, and the pool hears of them. Each takes a stream first, and has a twin for which
+    // null is the per-thread stream.
+    (@captures $($hook:ident: $symbol:ident, $twin:ident $arguments:tt;)*) => {$(
+        $crate::interpose!(@capture $symbol, ::core::convert::identity, $hook, $symbol $arguments);
+        $crate::interpose!(@capture $twin, $crate::internal::hooks::per_thread_if_null, $hook, $symbol $arguments);
+    )*};
+    (@capture $export:ident, $spell_out:path, $hook:ident, $symbol:ident($($argument:ident: $type:ty),*)) => {
+        const _: () = {
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $export(stream: *mut ::core::ffi::c_void, $($argument: $type),*) -> u32 {
+                let stream = $spell_out(stream);
+                // SAFETY: this is the signature that cuda.h gives the symbol, and the arguments are the caller's.
+                $crate::internal::hooks::$hook(stream, || unsafe {
+                    $crate::interpose!(@forward $symbol(stream: *mut ::core::ffi::c_void $(, $argument: $type)*))
+                })
+            }
+        };
     };
     // Calls the driver's own function of this name.
     (@forward $symbol:ident($($argument:ident: $type:ty),*)) => {{

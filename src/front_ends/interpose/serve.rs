@@ -1,10 +1,10 @@
 //! Each intercepted call's guarantees, in the pool's terms. `Ok(None)` leaves the call to the driver.
 
-use cudarc::driver::sys::CUcontext;
+use cudarc::driver::sys::{CUcontext, CUmemoryPool};
 
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{Allocation, Allocator};
-use crate::device::{Device, Stream};
+use crate::device::{Device, Stream, driver};
 use crate::front_ends::contexts::{self, Primary};
 use crate::front_ends::global::{self, global};
 use crate::front_ends::room;
@@ -98,6 +98,23 @@ pub fn reclaim() -> Result<Option<()>> {
     Ok(reclaimed)
 }
 
+/// After `cuMemPoolTrimTo`, by which a program asks for the idle memory of `cuMemAllocAsync` to go back.
+pub fn trim(drivers_pool: CUmemoryPool, kept_bytes: u64) -> Result<Option<()>> {
+    for device in global::devices() {
+        let (allocator, mut replaced) = (global(device)?, std::ptr::null_mut());
+        // The driver's device handles are the ordinals.
+        driver!(cuDeviceGetMemPool(&mut replaced, device as i32))?;
+        let stats = allocator.stats();
+        if replaced == drivers_pool
+            && stats.reserved_bytes.all.current > kept_bytes
+            && room::idle_bytes(&stats) > 0
+        {
+            return allocator.empty_cache().map(Some);
+        }
+    }
+    Ok(None)
+}
+
 /// The pool of a stream's device. In a process that has allocated nothing, this makes no driver call.
 pub fn existing_pool(stream: Stream) -> Result<Option<(&'static Primary, &'static dyn Allocator)>> {
     let Some(primary) = has_pools().then(|| contexts::of_stream(stream)).flatten() else { return Ok(None) };
@@ -116,7 +133,7 @@ pub fn is_capturing(primary: &Primary, stream: Stream) -> Result<bool> {
 fn owner(address: u64) -> Result<Option<(usize, &'static dyn Allocator)>> {
     for device in global::devices() {
         let allocator = global(device)?;
-        if allocator.segment_of(address).is_some() {
+        if allocator.owns(address) {
             return Ok(Some((device, allocator)));
         }
     }

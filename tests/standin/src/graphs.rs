@@ -64,6 +64,10 @@ export! {
         captures.insert(with(|machine| machine.begin_capture(device, stream, mode))?, Vec::new());
         Ok(())
     }
+    // The capture ends with a new graph all the same.
+    fn cuStreamBeginCaptureToGraph(stream: usize, _graph: usize, _: usize, _: usize, _: usize, mode: u32) {
+        status(cuStreamBeginCapture_v2(stream, mode))
+    }
     fn cuStreamEndCapture(stream: usize, graph: *mut Box<Graph>) {
         let (device, id) = (caller(stream)?, capture_id(stream)?);
         with(|machine| machine.end_capture(device, stream))?;
