@@ -143,3 +143,13 @@ fn without_a_guard_the_driver_gets_the_cache_before_it_fails() {
     });
     assert!(printed.is_none_or(|printed| printed.matches("begin_capture").count() == 1));
 }
+
+#[test]
+fn a_graphs_pool_has_none_of_the_ids_that_a_caller_may_choose() {
+    standin::run(&[], || {
+        let stream = new_stream();
+        let _capture = stream.pooled().begin_capture(GLOBAL).unwrap();
+        step(&stream).unwrap();
+        assert_eq!(cudapool::global(0).unwrap().snapshot().segments[0].pool.0, u64::MAX);
+    });
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::device::{DeviceResult, Stream};
 
-/// Names a private pool, as PyTorch's `MempoolId_t` does.
+/// Names a private pool, as PyTorch's `MempoolId_t` does. Those whose first half is `u64::MAX` are the library's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct PoolId(pub u64, pub u64);
@@ -14,12 +14,14 @@ impl PoolId {
     /// The general pool, which serves everything outside a scope.
     pub const GENERAL: Self = Self(0, 0);
 
+    // The driver counts captures from 0, so their ids never reach the ranges of the library's other pools.
+
     /// Serves nothing. A scope of it tells the pool of a capture that the driver serves.
-    pub(crate) const DRIVER_CAPTURES: Self = Self(u64::MAX - 1, 0);
+    pub(crate) const DRIVER_CAPTURES: Self = Self::for_buffer_graph(0);
 
     /// The pool of the `number`th graph that is captured with pooled buffers, from 1.
-    pub(crate) fn for_buffer_graph(number: u64) -> Self {
-        Self(u64::MAX - 1, number)
+    pub(crate) const fn for_buffer_graph(number: u64) -> Self {
+        Self(u64::MAX, 1 << 62 | number)
     }
 
     /// The pool that is opened unasked when an allocation is found to be part of the capture with this id.
@@ -27,7 +29,7 @@ impl PoolId {
         Self(u64::MAX, capture_id)
     }
 
-    /// The pool of a region. The driver counts captures from 0, so their ids never get this far.
+    /// The pool of a region.
     pub(crate) fn for_region(number: u64) -> Self {
         Self(u64::MAX, 1 << 63 | number)
     }
