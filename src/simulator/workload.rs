@@ -32,7 +32,8 @@ impl Workload {
         Trace::read(source).map(Self::of).map_err(Error::input)
     }
 
-    /// Generates a scenario, given as `NAME` or `NAME,key=value,...`. The same text gives the same workload.
+    /// Generates a scenario, given as `NAME` or `NAME,key=value,...`, with or without the command line's `scenario:`.
+    /// The same text gives the same workload.
     ///
     /// # Errors
     /// [`Error::Input`], naming the scenarios or parameters that there are.

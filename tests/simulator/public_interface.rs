@@ -23,6 +23,8 @@ enum Flaw {
     SharesWithoutWaiting,
     UnmapsWithoutWaiting,
     MapsPartOfAPage,
+    MapsOnePageTwice,
+    UnmapsLiveBlocks,
     /// Right on any device that is large enough.
     OverlapsWhenFull,
 }
@@ -54,6 +56,19 @@ impl Allocator for Pager {
             (Flaw::Misaligns, _) => self.new_block(2 * bytes)? + 8,
             (Flaw::MapsTooLittle, _) => self.new_block(bytes / 2)?,
             (Flaw::ReusesLiveBlocks, _) if first_live.is_some() => first_live.unwrap(),
+            (Flaw::MapsOnePageTwice, _) if first_live.is_some() => first_live.unwrap() + bytes,
+            (Flaw::MapsOnePageTwice, _) => {
+                let (page, address) = (self.driver.create_page(bytes)?, self.driver.reserve(2 * bytes)?);
+                [address, address + bytes]
+                    .into_iter()
+                    .try_for_each(|alias| self.driver.map(alias, bytes, page))?;
+                address
+            }
+            (Flaw::UnmapsLiveBlocks, _) if first_live.is_some() => {
+                self.driver.synchronize()?;
+                self.driver.unmap(first_live.unwrap(), bytes)?;
+                self.new_block(bytes)?
+            }
             (Flaw::OverlapsWhenFull, None) => {
                 self.new_block(bytes).or_else(|error| first_live.ok_or(error))?
             }
@@ -149,6 +164,8 @@ fn a_wrong_allocator_gets_a_report_and_no_score() {
         (Flaw::MapsTooLittle, 0, "not wholly mapped"),
         (Flaw::MapsPartOfAPage, 0, "map of part of a page"),
         (Flaw::ReusesLiveBlocks, 1, "(allocating 64.00 MiB) on a device of 8.00 GiB: two live buffers share"),
+        (Flaw::MapsOnePageTwice, 1, "two live buffers share"),
+        (Flaw::UnmapsLiveBlocks, 1, "from under a live buffer"),
         (Flaw::IgnoresRecordedStreams, 4, "another stream may still use it"),
         (Flaw::SharesWithoutWaiting, 4, "another stream may still use it"),
         (Flaw::UnmapsWithoutWaiting, 8, "(emptying the cache)"),
@@ -175,7 +192,7 @@ fn a_fault_that_shows_only_on_a_full_device_is_found() {
 
 #[test]
 fn the_pool_scores_the_same_from_outside() {
-    let workload = Workload::scenario("streams,steps=4,layers=2").unwrap();
+    let workload = Workload::scenario("scenario:streams,steps=4,layers=2").unwrap();
     let outside = Contender::new("wrapped", |device| Pool::simulated(device, Config::default()));
     let score = |contender| Simulation::new(&workload).score(&contender).unwrap();
     assert_eq!(score(outside), score(Contender::cudapool(Config::default())));

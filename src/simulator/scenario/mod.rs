@@ -41,7 +41,9 @@ impl FromStr for Scenario {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.to_lowercase().replace('_', "-");
-        let (name, pairs) = text.split_once([',', ':']).unwrap_or((&text, ""));
+        // As the command line writes it.
+        let text = text.trim().strip_prefix("scenario:").unwrap_or(&text);
+        let (name, pairs) = text.split_once([',', ':']).unwrap_or((text, ""));
         let mut scenario =
             *SCENARIOS.iter().find(|scenario| scenario.name == name.trim()).ok_or_else(|| {
                 format!(
