@@ -55,7 +55,39 @@ copies! {
     cuMemcpyDtoD_v2 cuMemcpyDtoDAsync_v2,
 }
 
+/// One end of `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct Rows {
+    first_byte: u64,
+    first_row: u64,
+    memory_type: u32,
+    host: u64,
+    device: u64,
+    array: u64,
+    pitch: u64,
+}
+
+impl Rows {
+    fn address(&self, row: u64) -> u64 {
+        const HOST: u32 = 1;
+        let start = if self.memory_type == HOST { self.host } else { self.device };
+        start + (self.first_row + row) * self.pitch + self.first_byte
+    }
+}
+
+#[repr(C)]
+pub struct RowCopy {
+    from: Rows,
+    to: Rows,
+    row_bytes: u64,
+    rows: u64,
+}
+
 export! {
+    fn cuMemcpy2DAsync_v2(job: &RowCopy, stream: usize) {
+        let copy_row = |row| cuMemcpyAsync(job.to.address(row), job.from.address(row), job.row_bytes, stream);
+        (0..job.rows).map(copy_row).try_for_each(crate::status)
+    }
     fn cuMemcpyPeerAsync(to: u64, _: usize, from: u64, _: usize, bytes: u64, stream: usize) {
         enqueue(stream, move || copy(to, from, bytes))
     }

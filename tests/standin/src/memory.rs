@@ -132,6 +132,7 @@ export! {
         })
     }
 
+    fn cuMemAllocHost_v2(pointer: *mut u64, bytes: u64) { crate::status(cuMemHostAlloc(pointer, bytes, 0)) }
     fn cuMemHostAlloc(pointer: *mut u64, bytes: u64, flags: u32) {
         let device = require(flags < 8).and(current())?;
         refuse_in_capture()?;
