@@ -75,10 +75,9 @@ impl<'a> Contents<'a> {
             Self::of(text, |text| table::read(header, text))
         } else if structured_format(below_comments(&start))?.is_some() {
             Err(not_a_trace("it has a comment or a Markdown fence above its data; remove that"))
-        } else if table::lacks_only_size(&head) {
-            Err(not_a_trace(
-                "it is a CSV with no column called `size`, whose cells are bytes or carry their unit",
-            ))
+        } else if let Some(column) = table::missing_column(&head) {
+            let hint = if column == "size" { ", whose cells are bytes or carry their unit" } else { "" };
+            Err(not_a_trace(&format!("it is a CSV with no column called `{column}`{hint}")))
         } else {
             Ok(Self::Text(text))
         }

@@ -22,7 +22,7 @@ const UPPER: Column = &["upper"];
 
 type Reader = fn(Table, &mut ProgramBuilder) -> ReadResult<()>;
 
-/// The columns that mark each format, `SIZE` last.
+/// The columns that mark each format.
 const FORMATS: [(&[Column], Reader); 3] = [
     (&[OPERATION, POINTER, SIZE], read_rmm_log),
     (&[OPERATION, ID, SIZE], read_operations),
@@ -34,9 +34,16 @@ pub fn find_header(head: &[u8]) -> Option<Header> {
     Header::find(head, &FORMATS.map(|format| format.0))
 }
 
-/// Whether a line near the top would be a header if it had a column of sizes.
-pub fn lacks_only_size(head: &[u8]) -> bool {
-    Header::find(head, &FORMATS.map(|(columns, _)| &columns[..2])).is_some()
+/// The one column for want of which one of the first lines is no header. Further down, such a line is a table in a log.
+pub fn missing_column(head: &[u8]) -> Option<&'static str> {
+    let top_bytes = head.split_inclusive(|&byte| byte == b'\n').take(3).map(<[u8]>::len).sum();
+    let mut choices =
+        FORMATS.iter().flat_map(|(columns, _)| columns.iter().map(move |column| (columns, column)));
+    let is_missing = |&(columns, missing): &(&&[Column], &Column)| {
+        let others = Vec::from_iter(columns.iter().copied().filter(|column| column != missing));
+        Header::find(&head[..top_bytes], &[&others]).is_some()
+    };
+    choices.rfind(is_missing).map(|(_, column)| column[0])
 }
 
 /// Reads the text whose header that is.

@@ -33,6 +33,12 @@ impl Header {
         let mut offset = 0;
         for line in head.split_inclusive(|byte| b"\r\n".contains(byte)) {
             for &separator in SEPARATORS {
+                // A traceback quotes lines such as `clip(x, lower, upper, size)`.
+                let count = |cell: &[u8], mark: u8| cell.iter().filter(|&&byte| byte == mark).count();
+                let is_code = |cell| count(cell, b'(') != count(cell, b')') || cell.contains(&b'=');
+                if line.split(|&byte| byte == separator).any(is_code) {
+                    continue;
+                }
                 let names: Vec<String> = line.split(|&byte| byte == separator).map(column_name).collect();
                 let has = |column: &Column| names.iter().any(|name| column.contains(&name.as_str()));
                 if let Some(format) = formats.iter().position(|columns| columns.iter().all(has)) {
@@ -71,7 +77,7 @@ pub struct Table<'a> {
 }
 
 impl Table<'_> {
-    /// Visits the rows below the header, except blank ones, `#` comments and repeats of the header.
+    /// Visits the rows below the header, except blank ones, `#` comments, a Markdown fence and repeats of the header.
     pub fn for_each_row(self, mut visit: impl FnMut(&Row) -> ReadResult<()>) -> ReadResult<()> {
         io::copy(&mut self.text.take(self.header.offset as u64), &mut io::sink())?;
         // An id such as `#1` is no comment.
@@ -83,7 +89,8 @@ impl Table<'_> {
             .from_reader(ShortLines { source: self.text, line_bytes: 0 });
         let (mut row, mut has_rows) = (Row(ByteRecord::new(), self.header.separator), false);
         while reader.read_byte_record(&mut row.0).map_err(io_cause)? {
-            if row.0.as_slice().trim_ascii().is_empty() || self.header.is_repeated_in(&row) {
+            let text = row.0.as_slice().trim_ascii();
+            if text.is_empty() || text == b"```" || self.header.is_repeated_in(&row) {
                 continue;
             }
             has_rows = true;
