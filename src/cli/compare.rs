@@ -73,6 +73,12 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
         )?;
     } else {
         output::print(table(&groups))?;
+        if arguments.options.capacity.is_none() {
+            output::print(
+                "device: the smallest real card with 15% to spare. A cache fills what room there is, and a larger card \
+                 stalls less,\nso give --capacity for yours. min device does not depend on it.",
+            )?;
+        }
         for row in groups.iter().filter_map(|rows| rows.first()).filter(|row| row.starts_late) {
             let name = output::printable(&row.trace);
             output::print(format!(
