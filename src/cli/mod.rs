@@ -5,6 +5,7 @@ mod estimate;
 mod evidence;
 mod exit;
 mod explain;
+mod explain_text;
 mod failure;
 #[cfg(unix)]
 mod forwarding;

@@ -68,7 +68,7 @@ fn print_check(check: &Check, as_json: bool) -> anyhow::Result<Exit> {
     } else {
         let verdict = match (is_spelled_correctly, faults.is_empty()) {
             (true, true) => "The settings are spelled correctly:",
-            (true, false) => "The settings are spelled correctly, but will not work:",
+            (true, false) => "The settings are spelled correctly, but do not count on them:",
             (false, _) => "The settings, corrected:",
         };
         output::print(format!(
@@ -246,7 +246,7 @@ impl Advice {
             {
                 write!(
                     text,
-                    "No setting can help: the live memory alone is more than the device has. Use less, as with a smaller batch."
+                    "No setting can help it fit on the device: the live memory alone is more than that has. Use less, as with a smaller batch."
                 )
             }
             (true, false) => write!(

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::diagnosis::shell::{Shell, posix_word};
 use crate::simulator::replay::Policy;
 use crate::simulator::trace::Trace;
 
@@ -16,7 +17,7 @@ impl Release {
     /// The first whose CUDA allocator reads `PYTORCH_ALLOC_CONF`.
     pub const SHORT_VARIABLE: Self = Self(2, 10);
     /// The first that `cudapool run` supports.
-    pub const CUDAPOOL: Self = Self(2, 11);
+    pub const CUDAPOOL: Self = Self(2, 9);
 }
 
 /// Reads `2.13` or `2.6.0+cu124`.
@@ -56,8 +57,18 @@ pub enum Clue {
     ExpandableByShortVariable,
     /// PyTorch's own message names `PYTORCH_ALLOC_CONF`.
     ReadsShortVariable,
+    /// It names `PYTORCH_CUDA_ALLOC_CONF`, as it does on some AMD builds too.
+    ReadsCudaVariable,
     MaxSplitIsSet,
     Vllm,
+    Sglang,
+    ComfyUi,
+    /// The program trains nothing.
+    Inference,
+    /// The error came from pinning the host's memory.
+    PinsHostMemory,
+    /// The error came from a call that creates the CUDA context.
+    StartsCuda,
     /// The failure was in joining the outputs of an evaluation.
     JoinsOutputs,
     /// A collective failed, or the failure was in one that sends a size first.
@@ -150,7 +161,7 @@ impl Environment {
     pub fn variable(&self) -> &'static str {
         if self.has(Clue::ReadsShortVariable) {
             "PYTORCH_ALLOC_CONF"
-        } else if self.has(Clue::Amd) {
+        } else if self.has(Clue::Amd) && !self.has(Clue::ReadsCudaVariable) {
             "PYTORCH_HIP_ALLOC_CONF"
         } else {
             "PYTORCH_CUDA_ALLOC_CONF"
@@ -171,38 +182,4 @@ impl Environment {
             }
         }
     }
-}
-
-/// A language in which a variable is set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shell {
-    Posix,
-    Cmd,
-    PowerShell,
-    Python,
-    Dockerfile,
-}
-
-impl Shell {
-    /// The whole line that sets a variable, in which the value stays text.
-    pub fn assignment(self, variable: &str, value: &str) -> String {
-        let in_double_quotes = || serde_json::Value::from(value).to_string();
-        match self {
-            Self::Posix => format!("export {variable}={}", posix_word(value)),
-            Self::Cmd if is_plain(value) => format!("set {variable}={value}"),
-            // cmd has no escape for these inside quotes, and no setting holds one.
-            Self::Cmd => format!("set \"{variable}={}\"", value.replace(['"', '%', '!'], "")),
-            Self::PowerShell => format!("$env:{variable} = '{}'", value.replace('\'', "''")),
-            Self::Python => format!("os.environ[\"{variable}\"] = {}", in_double_quotes()),
-            Self::Dockerfile => format!("ENV {variable}={}", in_double_quotes().replace('$', "\\$")),
-        }
-    }
-}
-
-fn is_plain(value: &str) -> bool {
-    !value.is_empty() && value.chars().all(|c| c.is_ascii_alphanumeric() || "_:,.".contains(c))
-}
-
-fn posix_word(value: &str) -> String {
-    if is_plain(value) { value.to_owned() } else { format!("'{}'", value.replace('\'', r"'\''")) }
 }

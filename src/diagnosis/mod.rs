@@ -12,6 +12,7 @@ pub(crate) mod printable;
 pub(crate) mod report;
 #[doc(hidden)]
 pub mod settings_check;
+mod shell;
 pub(crate) mod spill;
 pub(crate) mod training;
 pub mod tune;

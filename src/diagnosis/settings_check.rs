@@ -3,7 +3,8 @@
 
 use crate::allocators::config::{Setting, Settings};
 use crate::allocators::error::Result;
-use crate::diagnosis::environment::{Clue, Environment, Release, Shell};
+use crate::diagnosis::environment::{Clue, Environment, Release};
+use crate::diagnosis::shell::Assignment;
 
 const CUDA_VARIABLE: &str = "PYTORCH_CUDA_ALLOC_CONF";
 const HIP_VARIABLE: &str = "PYTORCH_HIP_ALLOC_CONF";
@@ -48,14 +49,15 @@ impl Check {
             Self { settings, line: None, is_spelled_correctly: false, faults: vec![], remarks: vec![] };
 
         let variable = assignment.as_ref().map(|assignment| check.variable(assignment.name, release));
+        let corrected = check.settings.to_string();
+        check.is_spelled_correctly = corrected == typed;
         if let Some((assignment, variable)) = assignment.zip(variable) {
             let shell = assignment.shell();
-            check.faults.extend(assignment.quoting_fault(shell));
-            environment.note_if(matches!(shell, Shell::Cmd | Shell::PowerShell), Clue::Windows);
-            check.line = Some(shell.assignment(variable, &check.settings.to_string()));
+            check.faults.extend(assignment.fault().map(str::to_owned));
+            environment.note_if(shell.is_windows(), Clue::Windows);
+            check.is_spelled_correctly = check.faults.is_empty() && assignment.has_value(&corrected);
+            check.line = Some(shell.assignment(variable, &corrected));
         }
-        check.is_spelled_correctly =
-            check.line.clone().unwrap_or_else(|| check.settings.to_string()) == typed;
         if variable != Some(OWN_VARIABLE) {
             check
                 .faults
@@ -71,9 +73,12 @@ impl Check {
         let known = [CUDA_VARIABLE, HIP_VARIABLE, SHORT_VARIABLE, OWN_VARIABLE]
             .into_iter()
             .find(|name| *name == upper);
-        let mut meant = known.unwrap_or(if upper.contains("POOL") { OWN_VARIABLE } else { CUDA_VARIABLE });
+        let likeliest = [("POOL", OWN_VARIABLE), ("HIP", HIP_VARIABLE), ("ROCM", HIP_VARIABLE)]
+            .into_iter()
+            .find_map(|(part, name)| upper.contains(part).then_some(name));
+        let mut meant = known.or(likeliest).unwrap_or(CUDA_VARIABLE);
         if meant != typed {
-            self.faults.push(format!("Nothing reads a variable called {typed}: use {meant}."));
+            self.faults.push(format!("The allocator reads no variable called {typed}: use {meant}."));
         }
         match (meant, release) {
             (SHORT_VARIABLE, Some(release)) if release < Release::SHORT_VARIABLE => {
@@ -156,51 +161,4 @@ fn remarks(settings: &Settings) -> Vec<String> {
         remarks.push("With expandable segments, max_split_size_mb makes PyTorch map new pages while large blocks sit idle.".to_owned());
     }
     remarks
-}
-
-/// A line that sets a variable, cut around the variable's name.
-struct Assignment<'a> {
-    before: &'a str,
-    name: &'a str,
-    after: &'a str,
-}
-
-impl<'a> Assignment<'a> {
-    fn find(typed: &'a str) -> Option<Self> {
-        let is_outside_name = |c: char| !c.is_ascii_alphanumeric() && c != '_';
-        let middle = typed.to_ascii_lowercase().find("_alloc_conf")?;
-        let before = typed[..middle].trim_end_matches(|c| !is_outside_name(c));
-        let after = typed[middle..].trim_start_matches(|c| !is_outside_name(c));
-        Some(Self { before, name: &typed[before.len()..typed.len() - after.len()], after })
-    }
-
-    fn shell(&self) -> Shell {
-        let before = self.before.to_ascii_lowercase();
-        match before.lines().next_back().and_then(|line| line.split_whitespace().next()) {
-            // fish and csh have a `set` too, but fish's takes a flag, and csh's exports nothing.
-            Some("set" | "@set") if !before.contains(" -") => Shell::Cmd,
-            _ if before.ends_with("$env:") => Shell::PowerShell,
-            _ if before.contains("environ") || before.contains("putenv") => Shell::Python,
-            _ if self.before.starts_with("ENV ") => Shell::Dockerfile,
-            _ => Shell::Posix,
-        }
-    }
-
-    fn quoting_fault(&self, shell: Shell) -> Option<String> {
-        let (gap, value) = self.after.split_once('=').filter(|(gap, _)| gap.trim().is_empty())?;
-        let fault = match shell {
-            Shell::Cmd if self.before.ends_with('\'') => {
-                "cmd keeps single quotes, so the variable gets a name that nothing reads."
-            }
-            Shell::Cmd if value.trim_start().starts_with(['\'', '"']) => {
-                "cmd keeps the quotes as part of the value, which PyTorch then rejects."
-            }
-            Shell::Cmd if !gap.is_empty() => "cmd keeps a space before `=` as part of the variable's name.",
-            Shell::Posix if !gap.is_empty() || value.starts_with(' ') => {
-                "A shell takes no spaces around `=`."
-            }
-            _ => return None,
-        };
-        Some(fault.to_owned())
-    }
 }

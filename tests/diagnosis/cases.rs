@@ -23,8 +23,8 @@ fn input_of(case: &Value) -> Vec<u8> {
 /// What is wrong with the answer to a case.
 fn faults(case: &Value) -> Option<String> {
     let (input, command) = (input_of(case), case["command"].as_str().unwrap_or("explain"));
-    let typed = String::from_utf8_lossy(&input);
-    let start = if command == "tune" { vec![command, "--conf", &typed] } else { vec![command, "-"] };
+    let conf = format!("--conf={}", String::from_utf8_lossy(&input));
+    let start = if command == "tune" { vec![command, &conf] } else { vec![command, "-"] };
     let arguments = [start, texts(case, "arguments")].concat();
     let ran = cudapool(arguments.clone(), &input);
     let answer = (ran.out + &ran.errors).split_whitespace().collect::<Vec<_>>().join(" ");

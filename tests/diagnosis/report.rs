@@ -3,6 +3,8 @@ use std::io::BufReader;
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::json;
+
 use crate::{FAILED_RUN, cudapool, run};
 
 const MARKUP: &str = "</code></table><img src=x onerror=alert(1)><script>document.write(6*7)</script>";
@@ -37,6 +39,15 @@ fn each_allocator_gets_a_panel_and_the_page_is_small() {
     let page = fs::read_to_string(path).unwrap();
     assert_eq!((page.matches("<svg").count(), page.matches("data:image/png").count()), (6, 3));
     assert!(page.len() < 500_000 && page.contains("modeling_llama.py:164") && !page.contains("http:"));
+}
+
+#[test]
+fn an_allocator_that_the_job_cannot_have_gets_no_panel() {
+    let frames = [json!({ "filename": "", "line": 0, "name": "c10::hip::HIPCachingAllocator::malloc" })];
+    let snapshot =
+        json!({ "device_traces": [[{ "action": "alloc", "addr": 0, "size": 512, "frames": frames }]] });
+    let page = cudapool(["report", "-", "-o", "-"], snapshot.to_string()).out;
+    assert_eq!((page.matches("<h3>PyTorch").count(), page.matches("<h3>cudapool").count()), (2, 0));
 }
 
 #[test]

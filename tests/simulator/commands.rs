@@ -125,6 +125,7 @@ fn compare_takes_the_smallest_real_card_with_room_to_spare() {
     }
     let (_, result) = object("compare scenario:pinned --policy pytorch");
     assert_eq!([0, 1].map(|row| result["results"][row]["fits"].clone()), [false, true]);
+    assert!(text("compare scenario:pinned --policy cudapool").1.contains("give --capacity for yours"));
 }
 
 #[test]
@@ -181,4 +182,9 @@ fn simulate_and_explain_name_the_spill_that_saves_a_failed_run() {
     let (_, explained) = object("explain tests/simulator/snapshots/split-and-collect.pickle.gz");
     let advised = format!("spill_mb:{} cudapool run", explained["spill_mb"].as_u64().unwrap());
     assert!(explained["advice"].to_string().contains(&advised), "{explained}");
+    let (_, full) = text("explain tests/cases/reports/tune-worse-first.csv --capacity 15GiB");
+    assert!(
+        full.contains("spill_mb") && full.starts_with("full") && !full.contains("No allocator setting"),
+        "{full}"
+    );
 }

@@ -4,14 +4,17 @@ use crate::diagnosis::environment::{Clue, Environment, Release};
 use crate::diagnosis::message::Source;
 use crate::simulator::replay::Policy;
 
+pub const NO_SETTING_HELPS: &str = "No allocator setting will help.";
 pub const PASTE_ALL: &str = "Paste the whole message, from \"Tried to allocate\" to its last figure.";
 pub const FIND_OTHERS: &str = "Look at nvidia-smi for old notebooks and crashed runs, for ranks that all use GPU 0, \
     and for TensorFlow or JAX in this process. Stop them, or choose another device with CUDA_VISIBLE_DEVICES.";
 
-/// NVIDIA's tools have namesakes on AMD cards.
+/// NVIDIA's tools are of no use on other cards.
 pub fn for_vendor(advice: &str, environment: &Environment) -> String {
     if environment.has(Clue::Amd) {
         advice.replace("nvidia-smi", "rocm-smi").replace("CUDA_VISIBLE", "HIP_VISIBLE")
+    } else if environment.has(Clue::OtherVendor) {
+        advice.replace("nvidia-smi", "the device's own monitor").replace(" with CUDA_VISIBLE_DEVICES", "")
     } else {
         advice.to_owned()
     }
@@ -26,8 +29,17 @@ pub fn use_less(environment: &Environment) -> String {
         (Clue::Sharded, "a sharded model"),
         (Clue::Quantised, "a quantised model"),
     ];
+    if environment.has(Clue::ComfyUi) {
+        return "Hold less at once: a lower resolution, fewer frames or images, tiled decoding, or a quantised model. \
+            Starting ComfyUI with --lowvram keeps more of the model on the host."
+            .to_owned();
+    }
+    let is_for_training =
+        |clue| matches!(clue, Clue::Checkpointing | Clue::MixedPrecision | Clue::NoGradients);
+    let is_ruled_out =
+        |clue| environment.has(clue) || (environment.has(Clue::Inference) && is_for_training(clue));
     let ways: String =
-        WAYS.iter().filter(|way| !environment.has(way.0)).map(|way| format!("{}, ", way.1)).collect();
+        WAYS.iter().filter(|way| !is_ruled_out(way.0)).map(|way| format!("{}, ", way.1)).collect();
     format!("Hold less at once: {ways}shorter sequences, or a smaller model.")
 }
 
@@ -77,8 +89,10 @@ pub fn cure(source: Source, environment: &Environment) -> String {
     const STEADY_SIZES: &str =
         "Keep sizes steady by padding to a few fixed lengths, and run the largest batch first.";
     let variable = environment.variable();
-    let cudapool =
-        "run the job under cudapool (`cudapool run -- python train.py`, with PyTorch 2.11 or later)";
+    let cudapool = format!(
+        "run the job under cudapool (`cudapool run -- python train.py`, with PyTorch {} or later)",
+        Release::CUDAPOOL
+    );
     let takes_cudapool = environment.takes(Policy::Cudapool);
     match source {
         Source::Cudapool => {
@@ -89,7 +103,7 @@ pub fn cure(source: Source, environment: &Environment) -> String {
         Source::MallocAsync => {
             let expandable = if environment.has_expandable() { ",expandable_segments:True" } else { "" };
             format!(
-                "Set {variable}=backend:native{expandable}; in ComfyUI, also pass --disable-cuda-malloc. That \
+                "Set {variable}=backend:native{expandable}; in ComfyUI, also pass --disable-cuda-malloc. The native \
                  allocator's message gives all the figures."
             )
         }

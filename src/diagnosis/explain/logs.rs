@@ -2,9 +2,10 @@
 
 use super::advice::{for_vendor, how_to_record};
 use super::explanation::Explanation;
+use super::guides::guide;
 use super::judgement::{Judgement, Verdict};
-use super::libraries;
 use super::verdict::judge;
+use super::{libraries, statistics};
 use crate::diagnosis::environment::{Clue, Environment};
 use crate::diagnosis::message::{Figures, Library, Log, Meaning, Message, Source};
 use crate::support::units::Bytes;
@@ -48,7 +49,7 @@ fn judge_message(message: &Message, log: &Log) -> Judgement {
         Meaning::OverLimit => libraries::over_limit(message),
         Meaning::DeviceTaken => libraries::device_taken(message),
         Meaning::SmallCache => libraries::small_cache(message),
-        Meaning::Statistics if message.values.get("count") > Some(0) => libraries::statistics(message, environment),
+        Meaning::Statistics if message.values.get("count") > Some(0) => statistics::judge(message, environment),
         Meaning::Statistics | Meaning::Pressure if message.recoveries > 0 => libraries::pressure(message, environment),
         Meaning::Statistics | Meaning::Pressure => {
             let mut judgement = Judgement::new(Verdict::NoFailure, "PyTorch's statistics count no failed request.");
@@ -56,6 +57,7 @@ fn judge_message(message: &Message, log: &Log) -> Judgement {
             judgement.arithmetic.extend(peaks.map(|(held, live)| format!("{} peak held, {} peak live", Bytes(held), Bytes(live))));
             judgement
         }
+        Meaning::Symptom(meaning) => libraries::symptom(meaning),
         Meaning::Host => Judgement::new(Verdict::NoFailure, "It was the host that ran out of memory, and no GPU.")
             .advise("The host ran out of RAM, which no GPU allocator setting affects. Give the job more, or load less at once."),
         _ => Judgement::new(Verdict::NotRecognised, "The text speaks of running out of memory, in a wording that is not recognised.")
@@ -91,19 +93,18 @@ fn of_caching_allocator(message: &Message, log: &Log) -> Judgement {
 }
 
 fn add_what_the_traceback_shows(judgement: &mut Judgement, environment: &Environment) {
-    if !matches!(judgement.verdict, Verdict::Fragmented | Verdict::Full | Verdict::TooLarge) {
-        return;
-    }
-    if environment.has(Clue::JoinsOutputs) {
+    let is_short = matches!(judgement.verdict, Verdict::Fragmented | Verdict::Full);
+    if environment.has(Clue::JoinsOutputs) && (is_short || judgement.verdict == Verdict::TooLarge) {
         judgement.summary += " The traceback shows evaluation outputs being concatenated on the GPU, which grows with every batch.";
         let advice = "Stop the growth: in the Trainer, set eval_accumulation_steps to move the outputs to the host, or \
             preprocess_logits_for_metrics to shrink them; in a metric, keep its state on the CPU. An allocator setting only \
             delays the failure.";
         judgement.advice.insert(0, advice.to_owned());
     }
-    if environment.has(Clue::Vllm) && judgement.verdict != Verdict::TooLarge {
-        let advice = "vLLM fills its share of the device with its cache: lower gpu_memory_utilization or max_num_seqs. If \
-            the weights were still loading, the model needs quantising or more GPUs.";
-        judgement.advice.insert(0, advice.to_owned());
+    let engines = [(Clue::Sglang, Library::Sglang), (Clue::Vllm, Library::Vllm)];
+    if let Some((_, engine)) = engines.into_iter().find(|&(clue, _)| environment.has(clue))
+        && (is_short || judgement.is_open())
+    {
+        judgement.advice.insert(0, guide(engine).advice.to_owned());
     }
 }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod explanation;
+mod guides;
 mod history;
 mod holes;
 mod judgement;
@@ -9,6 +10,7 @@ mod libraries;
 mod logs;
 mod ranks;
 mod sites;
+mod statistics;
 mod steps;
 #[cfg(test)]
 mod tests;

@@ -44,6 +44,10 @@ pub fn why_no_leak_is_shown(
         (Some(first), Some(last)) => (first_us > 0 && live_at(last)? < live_at(first)? + notable_bytes).then_some(
             "But no more is live after the last optimizer step than after the first, so the steps keep nothing.",
         ),
+        _ if device.has_layout() && events[during.clone()].iter().all(|event| event.stack == StackId::NONE) => Some(
+            "The history has neither stacks nor an optimizer's marks, so it cannot show whether that is one step or \
+             several. Record two steps or more with the default context=\"all\".",
+        ),
         _ => is_within_one_step(trace, device, during).then_some(
             "The history seems to lie within one step, through which memory normally rises. Record a second step to \
              see whether it goes on.",

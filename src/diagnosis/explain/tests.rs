@@ -229,6 +229,35 @@ fn only_growth_from_step_to_step_is_a_leak() {
     assert_eq!(turns(|_| "forward", &[205, 405]), TrendKind::Leak);
 }
 
+#[test]
+fn a_snapshot_without_stacks_or_marks_shows_no_leak() {
+    let mut trace = training(|program, _| _ = allocate(program, "kept", 20 * MIB));
+    let device = &mut trace.devices[0];
+    device.events.iter_mut().for_each(|event| event.stack = Default::default());
+    device.final_segments = vec![Segment {
+        address: 0,
+        bytes: 4 * GIB,
+        stream: 0,
+        pool: 0,
+        is_small: false,
+        is_expandable: false,
+    }];
+    assert_eq!(trend_of(&trace).0, TrendKind::Accumulating);
+}
+
+#[test]
+fn a_cure_that_failed_its_replay_is_not_advised() {
+    let mut program = ProgramBuilder::default();
+    let scratch = allocate(&mut program, "scratch", 30 * GIB);
+    program.free(scratch).unwrap();
+    for bytes in [30 * GIB - 300 * MIB, 400 * MIB, GIB] {
+        allocate(&mut program, "kept", bytes);
+    }
+    let (judgement, history) = explain(&program.finish().unwrap(), Some(30 * GIB + 200 * MIB));
+    assert_eq!((judgement.verdict, history.replays.len()), (Verdict::Full, 2));
+    assert!(!judgement.advice.concat().contains("expandable_segments"), "{judgement:?}");
+}
+
 /// One segment of 4 GiB: a tensor, and after it a block that is freed as `before` says. Then a request fails.
 fn failure_after(before: &[&str], block_bytes: u64, request_bytes: u64) -> Judgement {
     let (start, kept_bytes) = (1 << 40, 4 * GIB - block_bytes);

@@ -102,7 +102,7 @@ pub fn trend(trace: &Trace, device: &DeviceTrace, end: usize, environment: &Envi
             };
             let summary = format!(
                 "A leak. {rise}, because tensors from all through the run are never freed. Unless they are kept on \
-                 purpose, look for {suspect}. No setting helps."
+                 purpose, look for {suspect}. No setting cures a leak."
             );
             made(TrendKind::Leak, rise_bytes, summary, &mut kept)
         } else {
@@ -131,7 +131,7 @@ fn cache_trend(first: Window, last: Window) -> Trend {
     let excess_bytes = |window: Window| window.peak_held_bytes.saturating_sub(window.peak_live_bytes);
     let growth_bytes = excess_bytes(last).saturating_sub(excess_bytes(first));
     if growth_bytes <= last.peak_held_bytes / 20 {
-        let summary = "No sign of a leak: live memory does not climb through the history.".to_owned();
+        let summary = "No sign of a leak within this history: live memory does not climb.".to_owned();
         return Trend { kind: TrendKind::Steady, growth_bytes: 0, summary, sites: Vec::new() };
     }
     let summary = format!(

@@ -54,8 +54,8 @@ pub fn recorded_setup(trace: &Trace) -> Setup {
     Setup::as_recorded(trace).unwrap_or_else(|_| Setup::new(Policy::Pytorch, Config::default()))
 }
 
-/// The usual alternatives to a setup, on the same device and under the same memory fraction.
-pub fn rivals(recorded: &Setup) -> Vec<Setup> {
+/// The usual alternatives to a setup that the job can be given, on the same device and under the same memory fraction.
+pub fn rivals(recorded: &Setup, environment: &Environment) -> Vec<Setup> {
     let allocators = [(Policy::Pytorch, Some(true)), (Policy::Pytorch, None), (Policy::Cudapool, None)];
     let setups = allocators.into_iter().map(|(policy, expandable_segments)| {
         let config = Config {
@@ -65,20 +65,19 @@ pub fn rivals(recorded: &Setup) -> Vec<Setup> {
         };
         Setup { policy, config, ..recorded.clone() }
     });
-    setups.filter(|setup| !setup.is_same_allocator(recorded)).collect()
+    let is_available = |setup: &Setup| {
+        environment.takes(setup.policy)
+            && (setup.config.expandable_segments.is_none() || environment.has_expandable())
+    };
+    setups.filter(|setup| !setup.is_same_allocator(recorded) && is_available(setup)).collect()
 }
 
-/// Replays those rivals that the job can be given.
 pub(super) fn try_rivals(
     trace: &Trace,
     device: &DeviceTrace,
     recorded: &Setup,
     environment: &Environment,
 ) -> Result<Vec<Trial>> {
-    let mut setups = rivals(recorded);
-    setups.retain(|setup| {
-        environment.takes(setup.policy)
-            && (setup.config.expandable_segments.is_none() || environment.has_expandable())
-    });
+    let setups = rivals(recorded, environment);
     setups.par_iter().map(|setup| Ok(Trial::new(setup, &replay(trace, device, setup)?))).collect()
 }

@@ -29,6 +29,9 @@ pub struct Figures {
     pub private_idle_bytes: Option<u64>,
     /// The cap on held memory that a setting imposes.
     pub limit_bytes: Option<u64>,
+    /// What was left of a library's own budget, or was free when it started.
+    #[serde(skip)]
+    pub available_bytes: Option<u64>,
     /// All that this process uses, its CUDA context included.
     #[serde(skip)]
     pub own_process_bytes: Option<u64>,

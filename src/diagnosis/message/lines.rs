@@ -1,8 +1,10 @@
 //! Cuts a log into lines, and undoes what terminals and loggers did to them.
 
+use std::borrow::Cow;
 use std::io::{self, BufRead, Read};
 
 use super::squashed::{Squashed, leading_number};
+use super::wordings::TRANSLATIONS;
 
 /// Longer lines are read in pieces.
 const LINE_BYTES_MAX: u64 = 1 << 20;
@@ -22,11 +24,18 @@ pub(super) struct Line {
 pub(super) fn for_each_line(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Result<bool> {
     let (mut bytes, mut number, mut time_us, mut is_windows) = (Vec::new(), 1, None, false);
     while log.by_ref().take(LINE_BYTES_MAX).read_until(b'\n', &mut bytes)? > 0 {
-        let raw = String::from_utf8_lossy(&bytes);
-        is_windows = is_windows || has_windows_path(&raw);
-        for line in plain(&raw).split(['\n', '\r']).filter(|line| !line.trim().is_empty()) {
-            time_us = time_stamp_us(line.as_bytes()).or(time_us);
-            visit(Line { number, time_us, plain: line.to_owned(), squashed: Squashed::of(line) });
+        // The strict check is several times as fast.
+        let raw = str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Cow::from);
+        let plain = plain(raw.trim_end_matches(['\n', '\r']));
+        // A backslash always takes the slow way.
+        is_windows = is_windows || (matches!(plain, Cow::Owned(_)) && has_windows_path(&raw));
+        for line in plain.split('\n').filter(|line| !line.trim().is_empty()) {
+            time_us = time_stamp_us(line).or(time_us);
+            let mut squashed = Squashed::of(line);
+            if !line.is_ascii() && TRANSLATIONS.iter().any(|words| line.contains(words)) {
+                squashed.push_line("out of memory");
+            }
+            visit(Line { number, time_us, plain: line.to_owned(), squashed });
         }
         number += usize::from(bytes.ends_with(b"\n"));
         bytes.clear();
@@ -47,28 +56,22 @@ fn has_windows_path(line: &str) -> bool {
 }
 
 /// Reads a time of day that follows a month and a day, as in `2025-01-10 10:00:00,5` or `W0110 10:00:00.5`.
-fn time_stamp_us(line: &[u8]) -> Option<u64> {
-    let start = &line[..line.len().min(PREFIX_CHARS_MAX / 2)];
+fn time_stamp_us(line: &str) -> Option<u64> {
+    let start = &line.as_bytes()[..line.len().min(PREFIX_CHARS_MAX / 2)];
     let is_clock = |text: &[u8]| {
-        text.iter().zip(b"00:00:00").all(|(c, form)| c == form || (*form == b'0' && c.is_ascii_digit()))
+        text[2] == b':' && text[5] == b':' && [0, 1, 3, 4, 6, 7].iter().all(|&at| text[at].is_ascii_digit())
     };
     let (before, clock) = start.split_at(start.windows(8).position(is_clock)?);
-    let value = |digits: &[u8]| digits.iter().fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0'));
+    let append = |sum: u64, digit: &u8| sum * 10 + u64::from(digit - b'0');
     let date = before.strip_suffix(b" ").or(before.strip_suffix(b"T"))?;
-    let mut day: Vec<u8> = date
-        .iter()
-        .rev()
-        .filter(|c| !b"-/".contains(c))
-        .take_while(|c| c.is_ascii_digit())
-        .take(4)
-        .copied()
-        .collect();
-    day.reverse();
+    let day_digits =
+        date.iter().rev().filter(|c| !matches!(c, b'-' | b'/')).take_while(|c| c.is_ascii_digit());
+    let (day, unit) =
+        day_digits.take(4).fold((0, 1), |(day, unit), digit| (day + unit * append(0, digit), unit * 10));
     let fraction = clock[8..].strip_prefix(b".").or(clock[8..].strip_prefix(b",")).unwrap_or_default();
-    let fraction: Vec<u8> =
-        fraction.iter().take_while(|c| c.is_ascii_digit()).chain(b"000000").take(6).copied().collect();
-    let seconds = clock[..8].chunks(3).fold(0, |sum, part| sum * 60 + value(&part[..2]));
-    (day.len() >= 3).then(|| (value(&day) * 86_400 + seconds) * 1_000_000 + value(&fraction))
+    let micros = fraction.iter().take_while(|c| c.is_ascii_digit()).chain(b"000000").take(6).fold(0, append);
+    let seconds = clock[..8].chunks(3).fold(0, |sum, part| sum * 60 + part[..2].iter().fold(0, append));
+    (unit >= 1000).then(|| (day * 86_400 + seconds) * 1_000_000 + micros)
 }
 
 /// Which process wrote a line, as far as its prefix tells.
@@ -115,17 +118,29 @@ pub(super) fn without_prefix<'a>(line: &'a str, model: &str) -> &'a str {
     after_prefix
 }
 
-/// Resolves the escapes of JSON and of Python's `repr`, and drops colour codes.
-fn plain(line: &str) -> String {
+/// Resolves the escapes of JSON and of Python's `repr`, drops colour codes, and ends a line at a carriage return.
+fn plain(line: &str) -> Cow<'_, str> {
     const COLOUR_STARTS: [&str; 7] = ["\x1b[", "\\u001b[", "\\u001B[", "\\x1b[", "\\033[", "^[[", "␛["];
-    const ESCAPES: [(&str, char); 6] =
-        [("\\n", '\n'), ("\\r", '\n'), ("\\t", ' '), ("\\u00a0", ' '), ("&nbsp;", ' '), ("&gt;", '>')];
+    const ESCAPES: [(&str, char); 7] = [
+        ("\r", '\n'),
+        ("\\n", '\n'),
+        ("\\r", '\n'),
+        ("\\t", ' '),
+        ("\\u00a0", ' '),
+        ("&nbsp;", ' '),
+        ("&gt;", '>'),
+    ];
+    let has_escape =
+        line.bytes().fold(false, |has, byte| has | matches!(byte, 0x1b | b'\r' | b'\\' | b'^' | b'&'));
+    let has_bare_colour = || line.split('[').skip(1).any(|codes| after_codes(codes).starts_with('m'));
+    if !has_escape && !has_bare_colour() && (line.is_ascii() || !line.contains('␛')) {
+        return line.into();
+    }
     let mut text = String::with_capacity(line.len());
     let mut rest = line;
-    while let Some(start) = rest.find(['\x1b', '\\', '^', '␛', '&', '[']) {
+    while let Some(start) = rest.find(['\x1b', '\r', '\\', '^', '␛', '&', '[']) {
         text.push_str(&rest[..start]);
         rest = &rest[start..];
-        let after_codes = |codes| str::trim_start_matches(codes, |c: char| c.is_ascii_digit() || c == ';');
         if let Some(codes) = COLOUR_STARTS.iter().find_map(|start| rest.strip_prefix(start)) {
             rest = after_codes(codes);
             rest = rest.strip_prefix(|c: char| c.is_ascii_alphabetic()).unwrap_or(rest);
@@ -143,5 +158,9 @@ fn plain(line: &str) -> String {
             rest = chars.as_str();
         }
     }
-    text + rest
+    (text + rest).into()
+}
+
+fn after_codes(codes: &str) -> &str {
+    codes.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';')
 }

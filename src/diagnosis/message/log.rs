@@ -9,10 +9,10 @@ use rustc_hash::FxHashMap;
 
 use super::figures::{Figures, Source};
 use super::lines::{Writer, for_each_line};
+use super::meaning::{Library, Meaning};
 use super::passages::{self, Passage};
 use super::phrase::Values;
 use super::scanner::{Scanner, Sighting};
-use super::wordings::{Library, Meaning};
 use crate::diagnosis::environment::{Clue, Environment, Release};
 
 /// A job has fewer processes than this; further writers are counted and not kept.
@@ -44,6 +44,7 @@ pub struct Message {
 enum Weight {
     Calm,
     Pressure,
+    Symptom,
     Vague,
     Host,
     Bare,
@@ -56,6 +57,7 @@ impl Message {
             Meaning::Statistics if self.values.get("count") > Some(0) => Weight::Failure,
             Meaning::Statistics | Meaning::Pressure if self.recoveries > 0 => Weight::Pressure,
             Meaning::Statistics | Meaning::Pressure => Weight::Calm,
+            Meaning::Symptom(_) => Weight::Symptom,
             Meaning::Vague => Weight::Vague,
             Meaning::Host => Weight::Host,
             Meaning::Bare => Weight::Bare,
@@ -98,8 +100,8 @@ impl Log {
 struct Gathered {
     log: Log,
     last: FxHashMap<(Writer, Library, Weight, Option<u32>), Message>,
-    /// The last statistics of TensorFlow's allocator, which follow its failure at a distance.
-    detail: Values,
+    /// The last figures that a library gave of a device, at some distance from its failure.
+    details: FxHashMap<(Library, Option<u32>), Values>,
     /// Lines that speak of memory, less those that a wording has accounted for.
     vague: Vec<Message>,
     accounted_for: VecDeque<RangeInclusive<usize>>,
@@ -136,7 +138,11 @@ impl Gathered {
                 let number = values.get("release").unwrap_or(0) as u32;
                 return environment.release = Some(Release(number / 1000, number % 1000));
             }
-            Meaning::Detail => return self.detail = values,
+            Meaning::Detail => {
+                let (device, has_room) =
+                    (figures_of(&values, meaning).device, self.details.len() < WRITERS_MAX);
+                return self.details.extend(has_room.then_some(((library, device), values)));
+            }
             _ => {}
         }
         let recoveries = match meaning {
@@ -150,7 +156,9 @@ impl Gathered {
             self.vague.retain(|vague| !lines.contains(&vague.line_number));
             self.accounted_for.truncate(RECENT_MAX);
             self.accounted_for.push_front(lines);
-            self.keep(writer, None, message);
+            if meaning != Meaning::Harmless {
+                self.keep(writer, None, message);
+            }
         } else if self.vague.len() < RECENT_MAX
             && !self.accounted_for.iter().any(|lines| lines.contains(&line_number))
         {
@@ -160,8 +168,8 @@ impl Gathered {
 
     /// Keeps the later of two messages, unless it has fewer figures.
     fn keep(&mut self, writer: Writer, device: Option<u32>, mut message: Message) {
-        let family = if message.library == Library::Jax { Library::Tensorflow } else { message.library };
-        let (key, has_room) = ((writer, family, message.weight(), device), self.last.len() < WRITERS_MAX);
+        let key = (writer, family(message.library), message.weight(), device);
+        let has_room = self.last.len() < WRITERS_MAX;
         let Some(kept) = self.last.get_mut(&key) else {
             return self.last.extend(has_room.then_some((key, message)));
         };
@@ -200,9 +208,11 @@ impl Gathered {
         all.retain(|message| Some(message.weight()) == weight || is_only_word_of_its_rank(message));
         for message in &mut all {
             message.library = library_in_use(message.library, named);
-            if matches!(message.library, Library::Jax | Library::Tensorflow) {
-                (message.figures.limit_bytes, message.figures.live_bytes) =
-                    (self.detail.get("limit"), self.detail.get("live"));
+            let detail_of = |device| self.details.get(&(family(message.library), device));
+            if let Some(values) = detail_of(message.figures.device).or(detail_of(None)) {
+                let (detail, figures) = (figures_of(values, Meaning::Detail), &mut message.figures);
+                figures.limit_bytes = detail.limit_bytes.or(figures.limit_bytes);
+                (figures.live_bytes, figures.available_bytes) = (detail.live_bytes, detail.available_bytes);
             }
         }
         let mut log = Log { messages: all, ..self.log };
@@ -219,7 +229,12 @@ impl Gathered {
     }
 }
 
-/// Settles what a wording leaves open. JAX and TensorFlow share an allocator, and so its words.
+/// JAX and TensorFlow share an allocator, and so its words.
+fn family(library: Library) -> Library {
+    if library == Library::Jax { Library::Tensorflow } else { library }
+}
+
+/// Settles what a wording leaves open.
 fn library_in_use(by_wording: Library, named: &[Library]) -> Library {
     match by_wording {
         Library::Any => named.first().copied().unwrap_or(Library::Any),
@@ -242,6 +257,7 @@ fn figures_of(values: &Values, meaning: Meaning) -> Figures {
         request_bytes: values.get("request").or(tensor_bytes),
         total_bytes: values.get("total"),
         free_bytes: values.get("free"),
+        available_bytes: values.get("available"),
         live_bytes,
         idle_bytes: held_bytes.zip(live_bytes).map(|(held, live)| held.saturating_sub(live)),
         held_bytes: held_bytes.filter(|_| live_bytes.is_none()),

@@ -1,8 +1,10 @@
 //! Reads out-of-memory messages, from a pasted error or a whole log.
 
+mod anchors;
 mod figures;
 mod lines;
 mod log;
+mod meaning;
 mod passages;
 mod phrase;
 mod scanner;
@@ -13,4 +15,4 @@ mod wordings;
 
 pub use figures::{Figures, Source};
 pub use log::{Log, Message};
-pub use wordings::{Library, Meaning};
+pub use meaning::{Library, Meaning};

@@ -1,7 +1,8 @@
 //! The phrases of the table of wordings, and how they match a squashed text.
 //!
 //! A phrase is written as the library prints it. `…` stands for a stretch of any text, and `{name}` for a figure
-//! with its unit. A figure without a unit counts bytes, unless the phrase names another, as `{free:GiB}`.
+//! with its unit. A figure without a unit counts bytes, unless the phrase names another, as `{free:GiB}`. Letter
+//! case and marks do not count, except that a first word in backticks must stand in the line just so.
 
 use super::squashed::{Squashed, leading_unit, size, split_number};
 
@@ -60,7 +61,10 @@ enum Part {
     Figure { name: &'static str, bare_unit: &'static str },
 }
 
-pub(super) struct Phrase(Vec<Part>);
+pub(super) struct Phrase {
+    parts: Vec<Part>,
+    exact_word: Option<&'static str>,
+}
 
 /// A squashed text, and where in it each line but the last ends.
 #[derive(Clone, Copy)]
@@ -84,20 +88,29 @@ impl Phrase {
                 parts.extend((!words.is_empty()).then_some(Part::Words(words)));
             }
         }
-        Self(parts)
+        Self { parts, exact_word: written.strip_prefix('`').and_then(|rest| rest.split('`').next()) }
+    }
+
+    /// A quick test of a line that holds the anchor, given the letters that follow the anchor in it.
+    pub fn may_match(&self, line: &str, after_anchor: &str) -> bool {
+        let has_word =
+            |word| line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|other| other == word);
+        let lacks_figure = matches!(self.parts[..], [Part::Words(_), Part::Figure { name, .. }, ..] if name != "type")
+            && after_anchor.starts_with(|c: char| !c.is_ascii_digit() && c != ';');
+        !lacks_figure && self.exact_word.is_none_or(has_word)
     }
 
     /// The first words, squashed, by which the phrase is searched for.
     pub fn anchor(&self) -> &str {
         let words =
-            self.0.iter().find_map(|part| if let Part::Words(words) = part { Some(words) } else { None });
+            self.parts.iter().find_map(|part| if let Part::Words(words) = part { Some(words) } else { None });
         words.expect("a phrase has words")
     }
 
     /// Matches with the anchor at `at`. On success it adds the figures, and returns where the match ends.
     pub fn match_at(&self, text: Text, at: usize, values: &mut Values) -> Option<usize> {
-        let lead_bytes = if matches!(self.0[0], Part::Words(_)) { 0 } else { LEAD_BYTES_MAX };
-        (at.saturating_sub(lead_bytes)..=at).find_map(|start| matches(&self.0, text, start, values))
+        let lead_bytes = if matches!(self.parts[0], Part::Words(_)) { 0 } else { LEAD_BYTES_MAX };
+        (at.saturating_sub(lead_bytes)..=at).find_map(|start| matches(&self.parts, text, start, values))
     }
 
     /// The same for the first match from `start` on.

@@ -3,18 +3,17 @@
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use rustc_hash::FxHashMap;
 
+use super::anchors::Anchors;
 use super::lines::{Line, Writer, without_prefix};
+use super::meaning::{Library, Meaning};
 use super::phrase::{Phrase, Text, Values};
 use super::squashed::Squashed;
-use super::wordings::{HEDGES, Library, Meaning, WORDINGS};
+use super::wordings::{HEDGES, WORDINGS};
 
 /// How much text after its line a wording may take: one phrase, and one with further phrases.
 const REACH_BYTES: [usize; 2] = [200, 1200];
-/// How much of the next line the first words of a phrase may take.
-const WRAPPED_BYTES_MAX: usize = 80;
 /// A fact about the job that a log repeats at every step is looked at this often.
 const CLUE_HITS_MAX: usize = 1000;
 /// How far before a phrase a hedge may end: a variable's name fits between.
@@ -27,16 +26,13 @@ const QUOTE_CHARS_MAX: usize = 300;
 struct Table {
     /// For each row of [`WORDINGS`].
     phrases: Vec<Vec<Phrase>>,
-    anchors: AhoCorasick,
+    anchors: Anchors,
 }
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
     let phrases: Vec<Vec<Phrase>> =
         WORDINGS.iter().map(|row| row.2.iter().map(|written| Phrase::new(written)).collect()).collect();
-    let anchors = phrases.iter().map(|row| row[0].anchor());
-    let anchors =
-        AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).build(anchors).expect("the table is small");
-    Table { phrases, anchors }
+    Table { anchors: Anchors::new(phrases.iter().map(|row| row[0].anchor())), phrases }
 });
 
 /// A wording that matched.
@@ -96,24 +92,24 @@ impl Scanner {
     fn search_previous(&mut self, next: &str, found: &mut impl FnMut(Sighting)) {
         let Some(line) = self.previous.take() else { return };
         let own_bytes = line.squashed.0.len();
-        let mut joined = line.squashed.clone();
-        joined.push_line(start_of(without_prefix(next, &line.plain), WRAPPED_BYTES_MAX));
+        let wrapped = || without_prefix(next, &line.plain).bytes().filter_map(Squashed::letter);
         let mut hits = Vec::new();
-        for hit in TABLE.anchors.find_overlapping_iter(&joined.0).filter(|hit| hit.start() < own_bytes) {
-            let row = hit.pattern().as_usize();
-            let (library, meaning, phrases) = WORDINGS[row];
-            // So few letters are part of many words.
-            if hit.len() <= 3 && !has_word(&line.plain, phrases[0]) {
-                continue;
-            } else if meaning == Meaning::Names {
+        TABLE.anchors.search(&line.squashed.0, wrapped, |row, place| {
+            let (library, meaning, _) = WORDINGS[row];
+            if !TABLE.phrases[row][0]
+                .may_match(&line.plain, line.squashed.0.get(place.end..).unwrap_or_default())
+            {
+                return;
+            }
+            if meaning == Meaning::Names {
                 self.named.retain(|&other| other != library);
                 self.named.push(library);
             } else if hits.len() < HITS_MAX {
                 let count = self.clue_hits.entry(row).or_default();
-                *count += usize::from(matches!(meaning, Meaning::Shows(_)));
-                hits.extend((*count <= CLUE_HITS_MAX).then_some((row, hit.start())));
+                *count += usize::from(matches!(meaning, Meaning::Shows(_) | Meaning::Release));
+                hits.extend((*count <= CLUE_HITS_MAX).then_some((row, place.start)));
             }
-        }
+        });
         hits.sort_unstable();
         let reach = |&(row, _): &(usize, usize)| REACH_BYTES[usize::from(TABLE.phrases[row].len() > 1)];
         let Some(reach_bytes) = hits.iter().map(reach).max() else { return };
@@ -162,7 +158,7 @@ impl Watch {
             let Some(end) = first.match_at(text, at, &mut values) else {
                 continue;
             };
-            if matches!(meaning, Meaning::Bare | Meaning::Vague | Meaning::Shows(_))
+            if matches!(meaning, Meaning::Bare | Meaning::Symptom(_) | Meaning::Vague | Meaning::Shows(_))
                 && is_hedged(whole.letters, at, end, meaning)
             {
                 continue;
@@ -190,10 +186,6 @@ fn is_hedged(letters: &str, start: usize, end: usize, meaning: Meaning) -> bool 
         || (matches!(meaning, Meaning::Shows(_)) && letters[end..].starts_with("toavoid"))
 }
 
-fn has_word(line: &str, word: &str) -> bool {
-    line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|other| other == word)
-}
-
 fn start_of(text: &str, bytes: usize) -> &str {
     &text[..(0..=bytes.min(text.len())).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0)]
 }
@@ -204,7 +196,7 @@ fn quote(line: &str, at: usize) -> String {
     let is_long = line.chars().nth(QUOTE_CHARS_MAX).is_some();
     let skipped = if is_long { at.saturating_sub(QUOTE_CHARS_MAX / 3) } else { 0 };
     let start = line
-        .match_indices(Squashed::keeps)
+        .match_indices(|c| u8::try_from(c).ok().and_then(Squashed::letter).is_some())
         .nth(skipped)
         .filter(|_| skipped > 0)
         .map_or(0, |(start, _)| start);

@@ -4,42 +4,56 @@
 use crate::support::units::parse_bytes;
 
 /// Text without spaces or marks. Between two digits, a comma stays and any other separator becomes `;`.
+///
+/// The second field is the mark for what has been dropped since the last letter.
 #[derive(Clone, Default)]
-pub(super) struct Squashed(pub String, Gap);
+pub(super) struct Squashed(pub String, u8);
 
-/// What has been dropped since the last character that was kept.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Gap {
-    #[default]
-    None,
-    Comma,
-    Separator,
-}
+const NO_GAP: u8 = 0;
+
+/// What each byte becomes, or 0 if it is dropped.
+const LETTERS: [u8; 256] = {
+    let (mut letters, mut byte) = ([0; 256], 0u8);
+    while byte < 128 {
+        if byte.is_ascii_alphanumeric() || byte == b'.' {
+            letters[byte as usize] = byte.to_ascii_lowercase();
+        }
+        byte += 1;
+    }
+    letters
+};
 
 impl Squashed {
     pub fn of(line: &str) -> Self {
-        let mut text = Self(String::with_capacity(line.len()), Gap::None);
+        let mut text = Self::default();
         text.push_line(line);
         text
     }
 
-    pub fn keeps(c: char) -> bool {
-        c.is_ascii_alphanumeric() || c == '.'
+    /// What a byte becomes, if it is kept.
+    pub fn letter(byte: u8) -> Option<u8> {
+        Some(LETTERS[usize::from(byte)]).filter(|&letter| letter != 0)
     }
 
+    /// Every byte of a log passes through here, so the loop writes each and only then decides whether it stays.
     pub fn push_line(&mut self, line: &str) {
-        let Self(text, gap) = self;
-        for c in line.trim_matches(|c: char| c.is_whitespace() || "│|\"".contains(c)).chars() {
-            if !Self::keeps(c) {
-                *gap = if c == ',' && *gap == Gap::None { Gap::Comma } else { Gap::Separator };
-                continue;
-            }
-            if *gap != Gap::None && c.is_ascii_digit() && text.ends_with(|c: char| c.is_ascii_digit()) {
-                text.push(if *gap == Gap::Comma { ',' } else { ';' });
-            }
-            text.push(c.to_ascii_lowercase());
-            *gap = Gap::None;
+        let line = line.trim_matches(|c: char| c.is_whitespace() || matches!(c, '│' | '|' | '"'));
+        let (mut text, mut gap) = (std::mem::take(&mut self.0).into_bytes(), self.1);
+        let (mut end, mut follows_digit) = (text.len(), text.last().is_some_and(u8::is_ascii_digit));
+        text.resize(end + line.len() + 2, 0);
+        for byte in line.bytes() {
+            let letter = LETTERS[usize::from(byte)];
+            let (is_kept, is_digit) = (letter != 0, letter.is_ascii_digit());
+            text[end] = gap;
+            end += usize::from(follows_digit & is_digit & (gap != NO_GAP));
+            text[end] = letter;
+            end += usize::from(is_kept);
+            follows_digit = is_digit | (follows_digit & !is_kept);
+            let mark = if (byte == b',') & (gap == NO_GAP) { b',' } else { b';' };
+            gap = if is_kept { NO_GAP } else { mark };
         }
+        text.truncate(end);
+        *self = Self(String::from_utf8(text).expect("only ASCII is kept"), gap);
     }
 }
 

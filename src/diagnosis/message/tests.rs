@@ -166,8 +166,8 @@ fn no_wording_is_hidden_by_another_or_by_wrapping() {
         };
         assert!(sightings(&text).iter().any(is_it), "{text}");
         // A count that ends a phrase cannot be told from one that ends its line, and a word must stay whole.
-        let can_wrap =
-            |&at: &usize| at > 0 && !text.as_bytes()[at - 1].is_ascii_digit() && phrases[0] != "OOM";
+        let word_end = phrases[0].strip_prefix('`').and_then(|rest| rest.find('`')).map_or(0, |at| at + 1);
+        let can_wrap = |&at: &usize| at > word_end && !text.as_bytes()[at - 1].is_ascii_digit();
         for at in (0..text.len()).step_by(7).filter(can_wrap).filter(|&at| !text[..at].ends_with(['.', ',']))
         {
             let wrapped = format!("[rank1]: {}\n[rank1]: {}\n", &text[..at], &text[at..]);

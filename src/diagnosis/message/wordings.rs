@@ -2,67 +2,25 @@
 //!
 //! PyTorch's own message with figures is not here, as it is read even when cut or reordered: see `figures`.
 
-use self::Library::*;
-use self::Meaning::*;
+use super::meaning::Library::{self, *};
+use super::meaning::Meaning::{self, *};
 use crate::diagnosis::environment::Clue::{
-    self, Amd, BatchOfOne, BrokenCollective, Checkpointing, ExpandableByShortVariable, ExpandableIsOn,
-    JoinsOutputs, LacksExpandable, MaxSplitIsSet, MixedPrecision, NoGradients, OtherVendor, Quantised,
-    ReadsShortVariable, Sharded,
+    self, Amd, BatchOfOne, BrokenCollective, Checkpointing, ComfyUi, ExpandableByShortVariable,
+    ExpandableIsOn, Inference, JoinsOutputs, LacksExpandable, MaxSplitIsSet, MixedPrecision, NoGradients,
+    OtherVendor, PinsHostMemory, Quantised, ReadsShortVariable, Sharded, StartsCuda,
 };
 
-/// Who reports a failure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Library {
-    /// The wording does not tell. The log's other lines may.
-    Any,
-    Pytorch,
-    MallocAsync,
-    Mps,
-    Vllm,
-    Sglang,
-    Cupy,
-    Nccl,
-    LlamaCpp,
-    Jax,
-    Tensorflow,
-    OnnxRuntime,
-    Rmm,
-    /// cudarc, candle or another Rust program.
-    Rust,
-}
-
-/// What a wording tells.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Meaning {
-    /// A caching allocator failed, with the figures that decide why.
-    Shortage,
-    /// A request failed.
-    Refused,
-    /// A request failed on the library's own limit.
-    OverLimit,
-    /// An engine found too little of the device free when it started.
-    DeviceTaken,
-    /// An engine's budget leaves too little for its key-value cache.
-    SmallCache,
-    /// `count` failed requests and `so far` retries, with the allocator's statistics.
-    Statistics,
-    /// The GPU's memory ran out, and no more is said.
-    Bare,
-    /// The allocator reached the device's limit and recovered: `count` times, or `so far` in all, or else once.
-    Pressure,
-    /// The host's memory ran out.
-    Host,
-    /// It speaks of running out of memory.
-    Vague,
-    /// More figures for a failure of this library.
-    Detail,
-    /// The library is in use.
-    Names,
-    /// A fact about the job.
-    Shows(Clue),
-    /// PyTorch's `release`.
-    Release,
-}
+const NO_HANDLE: Meaning = Symptom(
+    "A CUDA library could not start, or found no algorithm that it could run. Most often the device was full, and \
+     otherwise the versions of the libraries do not match.",
+);
+const KILLED: Meaning = Symptom(
+    "A process was killed from outside. Most often the host ran out of RAM, which dmesg or the scheduler will \
+     confirm; the GPU's memory running out gives an error instead.",
+);
+const HOST_REFUSED: Meaning = Symptom(
+    "The host refused memory. That is its RAM, or a limit on pinned or shared memory, and not the GPU's.",
+);
 
 /// The library, the meaning, and the phrases. The first phrase must match; the others may follow within a few lines.
 pub(super) type Wording = (Library, Meaning, &'static [&'static str]);
@@ -83,6 +41,17 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Any, Host, &["killed due to the node running low on memory"]),
     (Any, Host, &["OOM when allocating tensor with shape … device:CPU:0 by allocator"]),
     (Any, Host, &["failed to allocate CPU buffer of size"]),
+    (Any, HOST_REFUSED, &["Allocator (cpu) ran out of memory"]),
+    (Any, HOST_REFUSED, &["Allocator (mklcpu) ran out of memory"]),
+    (Any, HOST_REFUSED, &["_host_bfc) ran out of memory"]),
+    (Any, HOST_REFUSED, &["Failed to CUDA host alloc {request}"]),
+    (Any, HOST_REFUSED, &["failed to allocate {request} of pinned memory"]),
+    (Any, HOST_REFUSED, &["could not allocate pinned host memory"]),
+    (Any, HOST_REFUSED, &["bytes on host: CUDA_ERROR_OUT_OF_MEMORY"]),
+    (Any, HOST_REFUSED, &["failed to extend /dev/shm"]),
+    (Any, HOST_REFUSED, &["insufficient shared memory (shm)"]),
+    (Any, HOST_REFUSED, &["model requires more system memory ({request})"]),
+    (Any, HOST_REFUSED, &["paging file is too small"]),
 
     (Pytorch, Statistics, &["CUDA OOMs: {count} | cudaMalloc retries: {so far}", "Allocated memory {live} {peak live}",
         "GPU reserved memory {held} {peak held}", "Non-releasable memory {split} {peak split}"]),
@@ -92,6 +61,7 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Pytorch, Pressure, &["{count} pytorch allocator cache flushes since last step"]),
     (Pytorch, Pressure, &["{so far} CUDA memory allocation retries"]),
     (Pytorch, Pressure, &["num_alloc_retries: {so far}"]),
+    (Pytorch, Pressure, &["CUDA Malloc retries: {so far}"]),
     (Pytorch, Pressure, &["memory mapping failed with OOM on device {device}"]),
     (Pytorch, Pressure, &["memory allocation failed with OOM on device {device}"]),
     (Mps, OverLimit, &["MPS backend out of memory (MPS allocated: {held}", "max allowed: {limit}", "Tried to allocate {request}"]),
@@ -100,13 +70,25 @@ pub(super) const WORDINGS: &[Wording] = &[
 
     (Vllm, DeviceTaken, &["Free memory on device … ({free:GiB}/{total}) on startup is less than desired",
         "GPU memory utilization … {request}). Decrease"]),
+    (Vllm, DeviceTaken, &["Free memory on device … ({free:GiB}/{total}) is less than desired"]),
+    (Vllm, DeviceTaken, &["is less than desired GPU memory utilization"]),
     (Vllm, SmallCache, &["max seq len ({wanted tokens}) is larger than the maximum number of tokens",
         "stored in KV cache ({tokens})"]),
     (Vllm, SmallCache, &["max seq len ({wanted tokens}), ({request} KV cache is needed",
         "available KV cache memory ({available})", "estimated maximum model length is {tokens}"]),
+    (Vllm, SmallCache, &["larger than the available KV cache memory"]),
+    (Vllm, SmallCache, &["number of tokens that can be stored in KV cache ({tokens})"]),
     (Vllm, SmallCache, &["No available memory for the cache blocks"]),
+    (Vllm, Refused, &["Failed to load model - not enough GPU memory"]),
+    (Vllm, Refused, &["out of memory at … cumem_allocator"]),
+    (Vllm, Symptom("The device's free memory changed while vLLM measured it, so another process uses this GPU."),
+        &["Error in memory profiling"]),
+    (Vllm, Pressure, &["because there is not enough KV cache space", "total_num_cumulative_preemption={so far}"]),
     (Vllm, Refused, &["out of memory occurred when warming up"]),
     (Sglang, SmallCache, &["Not enough memory. Please try to increase --mem-fraction-static"]),
+    (Sglang, SmallCache, &["Prefill out of memory"]),
+    (Sglang, Pressure, &["Decode out of memory happened"]),
+    (Sglang, Pressure, &["KV cache pool is full. Retract"]),
     (Sglang, DeviceTaken, &["memory capacity is unbalanced"]),
 
     (Cupy, OverLimit, &["Out of memory allocating {request} (allocated so far: {held}, limit set to: {limit}"]),
@@ -117,7 +99,9 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Nccl, Refused, &["Failed to CUDA calloc {request}"]),
     (Nccl, Refused, &["Failed to CUDA calloc async {request}"]),
     (Nccl, Refused, &["Failed to CUDA malloc {request}"]),
-    (Nccl, Refused, &["NCCL WARN Cuda failure … out of memory"]),
+    (Nccl, Refused, &["NCCL WARN Cuda failure 'out of memory'"]),
+    (Nccl, Refused, &["NCCL WARN Cuda failure 2 'out of memory'"]),
+    (Nccl, Refused, &["NCCL WARN HIP failure 'out of memory'"]),
 
     (LlamaCpp, Refused, &["allocating {request} on device {device}: cudaMalloc failed"]),
     (LlamaCpp, Refused, &["failed to allocate CUDA{device} buffer of size {request}"]),
@@ -126,14 +110,24 @@ pub(super) const WORDINGS: &[Wording] = &[
     (LlamaCpp, Refused, &["ggml_vulkan: Device memory allocation of size {request} failed"]),
     (LlamaCpp, Refused, &["unable to allocate CUDA{device} buffer"]),
     (LlamaCpp, Refused, &["unable to allocate ROCm{device} buffer"]),
+    (LlamaCpp, Refused, &["unable to allocate Vulkan{device} buffer"]),
+    (LlamaCpp, Refused, &["unable to allocate backend buffer"]),
     (LlamaCpp, Refused, &["failed to allocate buffer for kv cache"]),
+    (LlamaCpp, Refused, &["failed to allocate compute … buffers"]),
+    (LlamaCpp, Refused, &["CUDA error 2 at … ggml-cuda.cu … out of memory"]),
+    (LlamaCpp, Detail, &["using device CUDA{device} (…) - {available} free"]),
+    (LlamaCpp, Detail, &["using device ROCm{device} (…) - {available} free"]),
 
     (Tensorflow, Pressure, &["ran out of memory trying to allocate … The caller indicates that this is not a failure"]),
     (Tensorflow, Pressure, &["Garbage collection: deallocate free memory regions"]),
     (Tensorflow, Refused, &["ran out of memory trying to allocate {request}"]),
     (Tensorflow, Refused, &["OOM when allocating tensor with shape[{shape}] and type {type}"]),
     (Tensorflow, Refused, &["OOM when allocating tensor"]),
-    (Tensorflow, Refused, &["({request}) from device: CUDA_ERROR_OUT_OF_MEMORY"]),
+    (Tensorflow, Refused, &["cuMemAllocAsync failed to allocate {request}", "Free memory/Total memory: {free}/{total}"]),
+    (Tensorflow, Symptom("The driver refused TensorFlow's or JAX's pool a new region. The pool then tries smaller \
+        ones, so the job may have survived. Most often another process holds the device."),
+        &["({request}) from device: CUDA_ERROR_OUT_OF_MEMORY"]),
+    (Tensorflow, Refused, &["failed to allocate memory [[node"]),
     (Tensorflow, Refused, &["failed to allocate memory [Op:"]),
     (Tensorflow, Refused, &["Dst tensor is not initialized"]),
     (Tensorflow, Detail, &["Limit: {limit} InUse: {live} MaxInUse"]),
@@ -141,19 +135,27 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Jax, Refused, &["RESOURCE_EXHAUSTED: Out of memory allocating {request}"]),
     (Jax, Refused, &["Failed to allocate request for {request} (…) on device ordinal {device}"]),
     (Jax, Refused, &["Attempting to allocate … That was not possible"]),
+    (Jax, Refused, &["Ran out of memory in memory space hbm"]),
+    (Jax, Refused, &["byte size of input/output arguments ({request}) exceeds the base limit ({limit})"]),
+    (Jax, Pressure, &["Can't reduce memory use below … by rematerialization"]),
 
     (OnnxRuntime, OverLimit, &["Available memory of {available} is smaller than requested bytes of {request}"]),
     (OnnxRuntime, Refused, &["Failed to allocate memory for requested buffer of size {request}"]),
     (OnnxRuntime, Refused, &["Failed to find a free memory block despite calling Extend", "rounded_bytes={request}"]),
-    (OnnxRuntime, Refused, &["CUDA failure 2: out of memory ; GPU={device}"]),
+    (OnnxRuntime, Refused, &["CUDA failure 2: out of memory ; GPU="]),
 
     (Rmm, OverLimit, &["limiting_resource_adaptor … Exceeded memory limit", "(failed to allocate {request}"]),
     (Rmm, Refused, &["Maximum pool size exceeded", "(failed to allocate {request}", "current/max/try size = {held}, {limit}"]),
     (Rmm, Refused, &["std::bad_alloc: out_of_memory", "(failed to allocate {request}"]),
     (Rmm, Refused, &["RMM_ERROR_OUT_OF_MEMORY"]),
 
+    (TensorRt, Refused, &["Requested amount of GPU memory ({request}) could not be allocated"]),
+    (TensorRt, Refused, &["Error Code 2: OutOfMemory", "Requested size was {request}"]),
+    (TensorRt, Refused, &["Error Code 1: Cuda Runtime (out of memory)"]),
+    (Paddle, Refused, &["Out of memory error on GPU {device}. Cannot allocate {request}", "available memory is only {free}"]),
+
     (Any, Refused, &["Out of memory allocating {request}"]),
-    (Cupy, Bare, &["CUDADriverError: CUDA_ERROR_OUT_OF_MEMORY"]),
+    (Cupy, Bare, &["`CUDADriverError`: CUDA_ERROR_OUT_OF_MEMORY"]),
     (Rust, Bare, &["DriverError(CUDA_ERROR_OUT_OF_MEMORY"]),
     (MallocAsync, Bare, &["Allocation on device"]),
     (Any, Bare, &["CUDA out of memory"]),
@@ -170,12 +172,43 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Any, Bare, &["_STATUS_ALLOC_FAILED"]),
     (Any, Bare, &["cudaErrorMemoryAllocation"]),
 
+    (Any, NO_HANDLE, &["CUDNN_STATUS_NOT_INITIALIZED"]),
+    (Any, NO_HANDLE, &["CUBLAS_STATUS_NOT_INITIALIZED"]),
+    (Any, NO_HANDLE, &["when calling `cusolverDnCreate"]),
+    (Any, NO_HANDLE, &["Could not create cudnn handle"]),
+    (Any, NO_HANDLE, &["Failed to get convolution algorithm"]),
+    (Any, NO_HANDLE, &["Unable to find a valid cuDNN algorithm"]),
+    (Any, NO_HANDLE, &["was unable to find an engine to execute this computation"]),
+    (Pytorch, Symptom("PyTorch's allocator could not query NVML, as happens on MIG. It does that to write its \
+        out-of-memory error, so the device was most likely full."),
+        &["NVML_SUCCESS == … INTERNAL ASSERT FAILED at … CUDACachingAllocator"]),
+    (Pytorch, Symptom("Every batch size down to 1 ran out of memory, and the errors were caught. Run once with a fixed \
+        batch size to see one."), &["No executable batch size found"]),
+    (Pytorch, Symptom("The quantised model did not fit the GPU memory that was free. Use a smaller model or more GPUs, \
+        or allow offloading to the CPU."), &["Make sure you have enough GPU RAM to fit"]),
+    (Any, Symptom("A kernel needs more shared memory than this GPU has on its chip. Use smaller blocks or fewer stages; \
+        the device's memory plays no part."), &["out of resource: shared memory"]),
+    (Any, KILLED, &["`Killed`"]),
+    (Any, KILLED, &["Signal 9 (SIGKILL) received"]),
+    (Any, KILLED, &["Signals.SIGKILL: 9"]),
+    (Any, KILLED, &["terminated with signal SIGKILL"]),
+    (Any, KILLED, &["exit code 137"]),
+
+    (Any, Harmless, &["If out-of-memory error occurs"]),
+    (Any, Harmless, &["when OOM happens, add report_tensor_allocations"]),
+    (Any, Harmless, &["except torch.OutOfMemoryError"]),
+    (Any, Harmless, &["except torch.cuda.OutOfMemoryError"]),
+    (Any, Harmless, &["RESOURCE_EXHAUSTED … message larger than max"]),
+    (Any, Harmless, &["ResourceExhausted: 429"]),
+    (Any, Harmless, &["OOMKilled: false"]),
+    (Any, Harmless, &["CUDA OOMs: 0"]),
+
     (Any, Vague, &["out of memory"]),
     (Any, Vague, &["out of device memory"]),
     (Any, Vague, &["out of GPU memory"]),
     (Any, Vague, &["out of VRAM"]),
-    (Any, Vague, &["OOM"]),
-    (Any, Vague, &["MemoryError"]),
+    (Any, Vague, &["`OOM`"]),
+    (Any, Vague, &["memory error"]),
     (Any, Vague, &["bad_alloc"]),
     (Any, Vague, &["bad allocation"]),
     (Any, Vague, &["RESOURCE_EXHAUSTED"]),
@@ -199,6 +232,41 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Any, Vague, &["allocation failure"]),
     (Any, Vague, &["memory allocation of {request} failed"]),
     (Any, Vague, &["alloc failed"]),
+    (Any, Vague, &["alloc error"]),
+    (Any, Vague, &["allocation error"]),
+    (Any, Vague, &["error allocating"]),
+    (Any, Vague, &["fail to allocate"]),
+    (Any, Vague, &["could not be allocated"]),
+    (Any, Vague, &["`OOMs`"]),
+    (Any, Vague, &["`OOMed`"]),
+    (Any, Vague, &["`OOMKilled`"]),
+    (Any, Vague, &["cuda oom"]),
+    (Any, Vague, &["gpu oom"]),
+    (Any, Vague, &["`oom` error"]),
+    (Any, Vague, &["`OOMError`"]),
+    (Any, Vague, &["`ENOMEM`"]),
+    (Any, Vague, &["out of host memory"]),
+    (Any, Vague, &["out of video memory"]),
+    (Any, Vague, &["out of CUDA memory"]),
+    (Any, Vague, &["ERROR_OUT_OF_RESOURCES"]),
+    (Any, Vague, &["insufficient VRAM"]),
+    (Any, Vague, &["VRAM exhausted"]),
+    (Any, Vague, &["memory is exhausted"]),
+    (Any, Vague, &["memory pool exhausted"]),
+    (Any, Vague, &["exhausted … memory"]),
+    (Any, Vague, &["memory is full"]),
+    (Any, Vague, &["memory overflow"]),
+    (Any, Vague, &["no memory left"]),
+    (Any, Vague, &["no more memory"]),
+    (Any, Vague, &["no free memory"]),
+    (Any, Vague, &["no enough … memory"]),
+    (Any, Vague, &["exceeds … available memory"]),
+    (Any, Vague, &["exceeds … device memory"]),
+    (Any, Vague, &["exceeds … GPU memory"]),
+    (Any, Vague, &["not fit in … memory"]),
+    (Any, Vague, &["too large to fit in"]),
+    (Any, Vague, &["Invalid buffer size: {request}"]),
+    (Any, Vague, &["greater than the maximum allowed buffer size"]),
 
     (Pytorch, Names, &["torch"]),
     (Pytorch, Names, &["RuntimeError: CUDA error: out"]),
@@ -217,27 +285,40 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Tensorflow, Names, &["tensorflow.python"]),
     (Tensorflow, Names, &["tensorflow/python"]),
     (Tensorflow, Names, &["tensorflow/core"]),
+    (Tensorflow, Names, &["stream_executor"]),
+    (TensorRt, Names, &["`TRT`"]),
     (OnnxRuntime, Names, &["onnxruntime"]),
-    (Rmm, Names, &["RMM"]),
+    (Rmm, Names, &["`RMM`"]),
     (Rmm, Names, &["rmm/mr"]),
     (Rust, Names, &["panicked at"]),
     (Rust, Names, &["RUST_BACKTRACE"]),
     (Rust, Names, &["cudarc::"]),
     (Rust, Names, &["candle_core"]),
 
-    (Any, Release, &["PyTorch version: {release}"]),
+    (Any, Release, &["torch {release}+cu"]),
+    // xFormers names the release that it was built for first.
+    (Any, Release, &["(you have {release}+cu"]),
+    (Any, Release, &["torch version: {release}"]),
+    (Any, Shows(Clue::PredatesCudapool), &["torch.cuda.OutOfMemoryError: CUDA out of memory. Tried"]),
     (Any, Shows(Clue::PredatesCudapool), &["total capacty"]),
     (Any, Shows(Clue::PredatesCudapool), &["try setting max_split_size_mb to avoid"]),
     (Any, Shows(Amd), &["HIP out of memory"]),
     (Any, Shows(Amd), &["HIP error"]),
     (Any, Shows(Amd), &["try setting PYTORCH_HIP_ALLOC_CONF"]),
     (Any, Shows(Amd), &["c10/hip/"]),
+    (Any, Shows(Amd), &["HIP failure"]),
+    (Any, Shows(Amd), &["ROCm error"]),
+    (Any, Shows(Amd), &["allocate ROCm{device} buffer"]),
+    (Any, Shows(Amd), &["torch version: {release}+rocm"]),
+    (Any, Shows(OtherVendor), &["MPS backend out of memory"]),
+    (Any, Shows(OtherVendor), &["in memory space hbm"]),
     (Any, Shows(OtherVendor), &["XPU out of memory"]),
     (Any, Shows(OtherVendor), &["NPU out of memory"]),
     (Any, Shows(OtherVendor), &["MUSA out of memory"]),
     (Any, Shows(Clue::Windows), &["Platform: Windows"]),
     (Any, Shows(Clue::Windows), &["OS: Microsoft Windows"]),
     (Any, Shows(ReadsShortVariable), &["try setting PYTORCH_ALLOC_CONF"]),
+    (Any, Shows(Clue::ReadsCudaVariable), &["try setting PYTORCH_CUDA_ALLOC_CONF"]),
     (Any, Shows(LacksExpandable), &["expandable_segments not supported"]),
     (Any, Shows(ExpandableIsOn), &["expandable_segments:True"]),
     (Any, Shows(ExpandableIsOn), &["expandable_segments: memory mapping failed"]),
@@ -246,19 +327,38 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Any, Shows(Clue::Vllm), &["site-packages/vllm/"]),
     (Any, Shows(Clue::Vllm), &["dist-packages/vllm/"]),
     (Any, Shows(Clue::Vllm), &["gpu_memory_utilization"]),
+    (Any, Shows(Clue::Sglang), &["sglang/srt/"]),
+    (Any, Shows(Clue::Sglang), &["mem-fraction-static"]),
+    (Any, Shows(ComfyUi), &["ComfyUI"]),
+    (Any, Shows(Inference), &["ComfyUI"]),
+    (Any, Shows(Inference), &["stable-diffusion-webui"]),
+    (Any, Shows(Inference), &["vllm/entrypoints/openai"]),
+    (Any, Shows(Inference), &["`EngineCore` failed to start"]),
+    (Any, Shows(Inference), &["sglang/launch_server"]),
+    (Any, Shows(PinsHostMemory), &["in pin memory thread"]),
+    (Any, Shows(PinsHostMemory), &["CachingHostAllocator"]),
+    (Any, Shows(StartsCuda), &["in mem_get_info"]),
+    (Any, Shows(StartsCuda), &["torch._C._cuda_setDevice"]),
+    (Any, Shows(StartsCuda), &["torch._C._cuda_init()"]),
     (Any, Shows(JoinsOutputs), &["torch_pad_and_concatenate"]),
     (Any, Shows(JoinsOutputs), &["in nested_concat"]),
     (Any, Shows(JoinsOutputs), &["in dim_zero_cat"]),
     (Any, Shows(BrokenCollective), &["collective operation timeout"]),
     (Any, Shows(BrokenCollective), &["gather_object"]),
     (Any, Shows(BrokenCollective), &["broadcast_object_list"]),
+    (Any, Shows(BrokenCollective), &["scatter_object_list"]),
     (Any, Shows(BrokenCollective), &["DistBackendError"]),
+    (Any, Shows(BrokenCollective), &["NCCL operations have failed or timed out"]),
+    (Any, Shows(BrokenCollective), &["NCCL communicator was aborted"]),
     (Any, Shows(Checkpointing), &["gradient_checkpointing=True"]),
     (Any, Shows(Checkpointing), &["gradient checkpointing enabled"]),
     (Any, Shows(Checkpointing), &["incompatible with gradient checkpointing"]),
     (Any, Shows(Checkpointing), &["torch/utils/checkpoint.py\", line"]),
     (Any, Shows(MixedPrecision), &["bf16=True"]),
     (Any, Shows(MixedPrecision), &["fp16=True"]),
+    (Any, Shows(MixedPrecision), &["mixed precision type: bf16"]),
+    (Any, Shows(MixedPrecision), &["mixed precision type: fp16"]),
+    (Any, Shows(MixedPrecision), &["Using auto half precision backend"]),
     (Any, Shows(MixedPrecision), &["mixed_precision: bf16"]),
     (Any, Shows(MixedPrecision), &["mixed_precision: fp16"]),
     (Any, Shows(MixedPrecision), &["Automatic Mixed Precision (AMP)"]),
@@ -270,6 +370,18 @@ pub(super) const WORDINGS: &[Wording] = &[
     (Any, Shows(BatchOfOne), &["batch_size={batch}"]),
     (Any, Shows(BatchOfOne), &["batch size per device = {batch}"]),
     (Any, Shows(NoGradients), &["in decorate_context"]),
+];
+
+/// "Out of memory" as other languages put it. Such a line counts as if it said that too.
+pub(super) const TRANSLATIONS: [&str; 8] = [
+    "内存不足",
+    "显存不足",
+    "显存溢出",
+    "内存溢出",
+    "記憶體不足",
+    "メモリ不足",
+    "메모리 부족",
+    "едостаточно памяти",
 ];
 
 /// Words before a phrase that make it a tip, and no report of what happened.

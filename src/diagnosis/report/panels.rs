@@ -5,6 +5,7 @@ use rayon::prelude::*;
 
 use super::map::{AddressMap, Axis, Layout};
 use crate::allocators::error::Result;
+use crate::diagnosis::environment::Environment;
 use crate::diagnosis::explain::{Explanation, Trial, recorded_setup, rivals};
 use crate::simulator::replay::{CAPACITY_BYTES_MAX, Outcome, Setup, Step, replay_watched};
 use crate::simulator::trace::{Action, DeviceTrace, Trace};
@@ -48,7 +49,7 @@ impl Report {
         let recorded = Setup { capacity_bytes, retries_failure: true, ..recorded_setup(trace) };
         let moments = sampled_moments(device);
         let panels = if device.has_history() {
-            let setups: Vec<Setup> = std::iter::once(recorded.clone()).chain(rivals(&recorded)).collect();
+            let setups = [vec![recorded.clone()], rivals(&recorded, &Environment::of(trace))].concat();
             let steps = (2 * setups.len() * moments.len()) as u64;
             let run = |setup| Run { trace, device, setup, moments: &moments }.panel(&|| advance(steps));
             setups.par_iter().map(run).collect::<Result<_>>()?

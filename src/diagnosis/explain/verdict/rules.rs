@@ -14,7 +14,9 @@ const DRIVER_MARGIN_BYTES: u64 = 64 * MIB;
 /// No single device is larger.
 pub const DEVICE_BYTES_MAX: u64 = 512 * GIB;
 /// No mistake in a shape gives this much, but bytes that were never a size do.
-const SHAPE_BYTES_MAX: u64 = 1 << 50;
+pub const SHAPE_BYTES_MAX: u64 = 1 << 50;
+
+pub const FIND_THE_GARBAGE: &str = "Look for a size that overflowed, was negative or was never set.";
 
 /// The verdict on a failure.
 pub fn judge(figures: &Figures, environment: &Environment) -> Judgement {
@@ -74,14 +76,16 @@ fn too_large(figures: &Figures, environment: &Environment) -> Option<Judgement> 
     let has_collective = environment.has(Clue::BrokenCollective);
     if request >= SHAPE_BYTES_MAX || (has_collective && request > DEVICE_BYTES_MAX) {
         judgement.summary = "The size of the request is garbage, and memory is not the fault.".to_owned();
-        let advice = if has_collective {
+        judgement.advice = vec![if has_collective {
             "Fix the collective that the log shows: it failed, or the ranks made different calls, and this rank then \
              took other bytes for a size. Look at the first error of every rank."
+                .to_owned()
         } else {
-            "Look for a size that overflowed, was negative or was never set. With several ranks, the usual cause is a \
-             collective that failed or that the ranks did not all make, as in broadcast_object_list."
-        };
-        judgement.advice = vec![advice.to_owned()];
+            format!(
+                "{FIND_THE_GARBAGE} With several ranks, the usual cause is a collective that failed or that the ranks \
+                 did not all make, as in broadcast_object_list."
+            )
+        }];
     }
     Some(judgement)
 }
@@ -183,6 +187,21 @@ fn without_free_figure(figures: &Figures, environment: &Environment) -> Judgemen
         let mut judgement = full(figures, environment).doubt(UNKNOWN);
         judgement.summary += " This is PyTorch's cudaMallocAsync backend, whose message gives no figures.";
         return judgement.advise(cure(figures.source, environment));
+    }
+    if environment.has(Clue::PinsHostMemory) {
+        let summary = "The error gives no figures, and came while the host's memory was being pinned.";
+        return Judgement::new(Verdict::Inconsistent, summary)
+            .advise(
+                "Set pin_memory=False in the DataLoader, or use fewer workers or a lower prefetch_factor.",
+            )
+            .advise(FIND_OTHERS)
+            .doubt("Whether the host refused to pin more, or that thread found the device full.");
+    }
+    if environment.has(Clue::StartsCuda) {
+        let summary = "CUDA could not even start on the device, so something else fills it.";
+        return Judgement::new(Verdict::OtherProcess, summary).advise(FIND_OTHERS).doubt(
+            "The error gives no figures. On WSL, or under `ulimit -v`, it also comes with an empty device.",
+        );
     }
     Judgement::new(Verdict::Inconsistent, "The GPU ran out of memory, but the error gives no figures to judge by.")
         .advise(

@@ -1,7 +1,9 @@
 //! Tells who held the memory that a request lacked: live tensors, the idle cache, or something else.
 
 use crate::diagnosis::environment::Environment;
-use crate::diagnosis::explain::advice::{FIND_OTHERS, PASTE_ALL, cure, use_less, why_not_expandable};
+use crate::diagnosis::explain::advice::{
+    FIND_OTHERS, NO_SETTING_HELPS, PASTE_ALL, cure, use_less, why_not_expandable,
+};
 use crate::diagnosis::explain::judgement::{Judgement, Verdict};
 use crate::diagnosis::message::{Figures, Source};
 use crate::support::units::{Bytes, GIB, MIB};
@@ -12,6 +14,10 @@ pub const ROUNDING_BYTES: u64 = 24 * MIB;
 pub const OVERHEAD_BYTES_MAX: u64 = 2 * GIB;
 /// Partly used pages and segments leave this much idle under any allocator, and a hundredth of what is held besides.
 const STRANDED_BYTES: u64 = 200 * MIB;
+/// What a CUDA context with its libraries takes as a rule, and a fortieth of the device besides.
+const USUAL_OVERHEAD_BYTES: u64 = 1280 * MIB;
+/// Without a replay, less than this idle is never blamed on a real card, and four times as much is not proof.
+const BLAMED_IDLE_BYTES_MIN: u64 = 128 * MIB;
 
 /// Whether so much is idle that packing it better would gain real room.
 pub fn idle_matters(idle_bytes: u64, held_bytes: u64) -> bool {
@@ -38,7 +44,7 @@ const CHECK_SHAPES: &str = "Check the shapes at the line that failed: an uninten
 pub fn one_huge_request(request: u64, room: u64, name: &str) -> Judgement {
     Judgement::new(
         Verdict::TooLarge,
-        "One tensor needs more than all the memory there is. No allocator setting will help.",
+        format!("One tensor needs more than all the memory there is. {NO_SETTING_HELPS}"),
     )
     .because(format!("{} requested > {} {name}", Bytes(request), Bytes(room)))
     .advise(CHECK_SHAPES)
@@ -86,7 +92,9 @@ impl<'a> Shortage<'a> {
                     .because(stranger.step.clone())
                     .advise(FIND_OTHERS)
             }
-            _ if idle_matters(idle, self.figures.held_or_zero_bytes()) && idle >= self.missing => {
+            _ if idle_matters(idle, self.figures.held_or_zero_bytes())
+                && idle >= self.missing.max(self.blamed_idle_bytes_min()) =>
+            {
                 self.fragmented(idle)
             }
             _ => self.full(idle),
@@ -97,9 +105,16 @@ impl<'a> Shortage<'a> {
         judgement.arithmetic.insert(0, self.first_step());
         judgement = self.with_doubts(judgement);
         if judgement.certain && matches!(judgement.verdict, Verdict::Full | Verdict::OtherProcess) {
-            judgement.summary += " No allocator setting will help.";
+            judgement.summary = format!("{} {NO_SETTING_HELPS}", judgement.summary);
         }
         judgement
+    }
+
+    fn blamed_idle_bytes_min(&self) -> u64 {
+        match self.figures.total_bytes {
+            Some(total) if self.figures.source != Source::Snapshot => BLAMED_IDLE_BYTES_MIN.min(total / 16),
+            _ => 0,
+        }
     }
 
     pub fn first_step(&self) -> String {
@@ -126,7 +141,10 @@ impl<'a> Shortage<'a> {
         if self.figures.source != Source::Cudapool {
             judgement.arithmetic.extend(why_not_expandable(self.environment).map(str::to_owned));
         }
-        if share < 5.0 {
+        let spare = idle.saturating_sub(self.missing);
+        if share < 5.0
+            || spare < (self.figures.held_or_zero_bytes() / 100).max(2 * self.blamed_idle_bytes_min())
+        {
             judgement = judgement.advise(format!(
                 "The device is also nearly full, so that may only delay the failure. {}",
                 use_less(self.environment)
@@ -183,7 +201,8 @@ impl<'a> Shortage<'a> {
             }
         }
         // A small device can be mostly taken without reaching the usual allowance.
-        let threshold = (total / 4).max(OVERHEAD_BYTES_MAX.min(total / 4 * 3));
+        let share = (total / 4).min((total / 6).max(2 * OVERHEAD_BYTES_MAX));
+        let threshold = share.max(OVERHEAD_BYTES_MAX.min(total / 4 * 3));
         let bytes = self.outside.filter(|&bytes| bytes >= threshold)?;
         let held = Bytes(self.figures.held_or_zero_bytes());
         let summary = match own {
@@ -212,10 +231,16 @@ impl<'a> Shortage<'a> {
         self.figures.own_process_bytes.filter(possible).or(listed.filter(is_close))
     }
 
+    /// Too little to blame, and yet more than usual and enough for the request.
+    fn unusual_outside_bytes(&self) -> Option<u64> {
+        let usual = USUAL_OVERHEAD_BYTES + self.figures.total_bytes? / 40;
+        self.outside.filter(|&bytes| bytes >= usual.max(self.missing + USUAL_OVERHEAD_BYTES / 2))
+    }
+
     fn with_doubts(&self, mut judgement: Judgement) -> Judgement {
         let figures = self.figures;
         let unaccounted_could_cover = self.outside.is_none_or(|bytes| bytes >= self.missing);
-        let idle = figures.idle_bytes.unwrap_or(0);
+        let (idle, is_replayed) = (figures.idle_bytes.unwrap_or(0), figures.source == Source::Snapshot);
         if figures.source == Source::MallocAsync && unaccounted_could_cover {
             if judgement.verdict == Verdict::OtherProcess {
                 judgement.summary =
@@ -227,12 +252,24 @@ impl<'a> Shortage<'a> {
                 "The cudaMallocAsync backend does not say how much its pool holds idle, so fragmentation looks the \
                  same as another process.",
             )
-        } else if judgement.verdict == Verdict::Full && idle >= self.missing.max(STRANDED_BYTES) {
+        } else if judgement.verdict == Verdict::Full
+            && idle >= self.missing.max(STRANDED_BYTES)
+            && !is_replayed
+        {
             judgement
                 .advise(format!("Better packing can gain {} at most. {}", Bytes(idle), cure(figures.source, self.environment)))
                 .doubt("Whether this request was the job's peak, in which case the idle memory might just be enough.")
         } else if figures.idle_bytes.is_none() && unaccounted_could_cover {
             judgement.doubt("The idle figure is cut off, so fragmentation cannot be ruled out.")
+        } else if let Some(outside) =
+            self.unusual_outside_bytes().filter(|_| judgement.verdict == Verdict::Full)
+        {
+            judgement
+                .because(format!("but {} is held outside the allocator, which is much for a CUDA context", Bytes(outside)))
+                .advise(FIND_OTHERS)
+                .doubt("Whether that memory can be had back: a desktop, other ranks' contexts or NCCL may hold it.")
+        } else if judgement.verdict == Verdict::Fragmented && idle < 4 * self.blamed_idle_bytes_min() {
+            judgement.doubt("Whether so little idle memory would carry the job to its peak.")
         } else if figures.request_bytes.is_none() {
             judgement
                 .doubt("The size of the request is missing; it is taken to be just over the free memory.")
