@@ -63,11 +63,10 @@ fn a_loop_that_needs_moves_settles_and_stops_calling_the_driver() {
 }
 
 #[test]
-fn by_default_a_large_job_moves_pages_and_a_small_one_does_not() {
-    for (weights, moves) in [(0, false), (400, true)] {
-        let rig = Rig::pages(80 * GIB, "");
-        // With a free among them, these get pages of the usual size, as PyTorch's do.
-        (0..weights).for_each(|_| _ = (rig.put(rig.get(60 * MIB, MAIN)), rig.get(60 * MIB, MAIN)));
+fn by_default_only_an_outsized_block_on_a_full_card_takes_the_pages_of_its_streams_gaps() {
+    for (card_gib, weight_mib, moves) in [(32, 20, true), (80, 20, false), (32, 200, false)] {
+        let rig = Rig::pages(card_gib * GIB, "");
+        (0..24_000 / weight_mib).for_each(|_| _ = rig.get(weight_mib * MIB, MAIN));
         let (gap, _wall) = (rig.get(1000 * MIB, MAIN), rig.get(20 * MIB, MAIN));
         rig.put(gap);
         let _wide = rig.get(1200 * MIB, MAIN);

@@ -45,8 +45,8 @@ fn the_pool_is_no_worse_than_pytorch() {
         let (median, worst) = (cases[cases.len() / 2].0, &cases[..cases.len().min(4)]);
         println!("{bound}: {} programs, median {median:.2} times the bound, worst {worst:.2?}", cases.len());
     }
-    // This follows from choosing PyTorch's addresses. So does fitting, but for blocks that pass for weights.
+    // These follow from choosing PyTorch's addresses.
     assert!(!broken.contains_key("held MiB"));
-    assert!(broken.get("failures where expandable segments fit").map_or(0, Vec::len) <= count / 200);
+    assert!(!broken.contains_key("failures where expandable segments fit"));
     assert!(broken_seeds.len() as f64 <= BROKEN_SHARE_MAX * count as f64, "seeds {broken_seeds:?}");
 }

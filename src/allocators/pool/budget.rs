@@ -11,36 +11,40 @@ const SLACK_BYTES: u64 = 16 * MIB;
 /// budget below about twice that gets smaller ones.
 const WASTE_OF_FULL_PAGES: f64 = 0.03;
 
-// With `max_waste` unset. These five were fitted to the recordings and to `tests/promise`.
+// With `max_waste` unset. These were fitted to the recordings and to `tests/promise`.
 
+/// Memory that nobody lacks is not worth a driver call, so pages move only once this share of the room is held.
+const ROOMY_SHARE: f64 = 0.7;
 /// Pages move once this share is wasted, which is about what live blocks strand anyway.
 const DEFAULT_WASTE: f64 = 0.012;
-/// A move is made only if the ration could pay for undoing it: an unmap and a new page, and perhaps a window.
-const CALLS_PER_MOVE: f64 = 4.0;
-const CALLS_PER_EARLY_MOVE: f64 = 6.0;
-/// The gap that a page leaves early is likely to be wanted at once, so only a large saving is worth it.
-const EARLY_SAVING_BYTES_MIN: u64 = 448 * MIB;
+/// A slot that has lost a page and is wanted again shows that the job needs both, so it may waste more.
+const CONTESTED_WASTE: f64 = 0.04;
+/// A stream soon wants its own gaps again. They give up pages only to a block that is this many times the mean, as
+/// logits are, and that saves this much: such a block is rare and brief, so its pages are back in time.
+const OUTSIZED_FACTOR: u64 = 28;
+const OUTSIZED_SAVING_BYTES_MIN: u64 = 448 * MIB;
+/// To map a page and open it. A miss moves pages only if the ration can pay for all that it wants.
+const CALLS_PER_MOVE: f64 = 2.0;
 /// Every page that is saved may have to be created later, when PyTorch makes no calls. This bounds that debt.
 const SAVED_PAGES_MAX: u64 = 200;
 
-/// What a miss may do with idle pages, in place of creating new ones. A page moves *early* if the host has not
-/// seen its work finish, so that the alias which it leaves cannot be unmapped yet.
+/// What a miss may do with idle pages, in place of creating new ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Allowance {
     /// This much is created before any page moves.
     pub create_bytes: u64,
-    /// Whether a page may return early to a slot that still maps it, which costs no call.
-    pub returns_early: bool,
-    /// How many pages may go where they need a new mapping, and whether early.
+    /// How many pages may go where they need a new mapping.
     pub moves_max: usize,
-    pub moves_early: bool,
+    /// Whether they may come from the stream's own gaps, and *early*: before the host has seen their work finish,
+    /// so that the aliases which they leave cannot be unmapped yet.
+    pub moves_freely: bool,
     /// Whether the miss must be served this way, whatever it costs.
     pub insists: bool,
 }
 
 impl Allowance {
     pub fn insisting(create_bytes: u64) -> Self {
-        Self { create_bytes, returns_early: true, moves_max: usize::MAX, moves_early: true, insists: true }
+        Self { create_bytes, moves_max: usize::MAX, moves_freely: true, insists: true }
     }
 }
 
@@ -161,21 +165,26 @@ impl Budget {
         match self.max_waste {
             Some(Some(waste)) => Allowance::insisting(self.create_bytes(waste, need)),
             Some(None) => Allowance { create_bytes: u64::MAX, ..Allowance::default() },
-            None => {
-                let create_bytes = self.create_bytes(DEFAULT_WASTE, need) + SLACK_BYTES;
-                let saving_bytes = need.missing_bytes.saturating_sub(create_bytes);
-                let spare_per_move = spare_calls / (saving_bytes / need.slot_bytes).max(1) as f64;
-                let saved_bytes = need.nominal_bytes.saturating_sub(need.held_bytes + need.missing_bytes);
-                let moves_left = SAVED_PAGES_MAX.saturating_sub(saved_bytes / need.slot_bytes) as usize;
-                Allowance {
-                    create_bytes,
-                    returns_early: spare_calls > 0.0,
-                    moves_max: if spare_per_move > CALLS_PER_MOVE { moves_left } else { 0 },
-                    moves_early: saving_bytes > EARLY_SAVING_BYTES_MIN
-                        && spare_per_move > CALLS_PER_EARLY_MOVE,
-                    insists: false,
-                }
-            }
+            None => self.default_allowance(need, spare_calls),
+        }
+    }
+
+    fn default_allowance(&self, need: Need, spare_calls: f64) -> Allowance {
+        let waste = if need.is_contested { CONTESTED_WASTE } else { DEFAULT_WASTE };
+        let roomy_bytes = (self.capacity_bytes() as f64 * ROOMY_SHARE) as u64;
+        let create_bytes =
+            (self.create_bytes(waste, need) + SLACK_BYTES).max(roomy_bytes.saturating_sub(need.held_bytes));
+        let saving_bytes = need.missing_bytes.saturating_sub(create_bytes);
+        if spare_calls <= CALLS_PER_MOVE * (saving_bytes / need.slot_bytes).max(1) as f64 {
+            return Allowance { create_bytes, ..Allowance::default() };
+        }
+        let saved_bytes = need.nominal_bytes.saturating_sub(need.held_bytes + need.missing_bytes);
+        Allowance {
+            create_bytes,
+            moves_max: SAVED_PAGES_MAX.saturating_sub(saved_bytes / need.slot_bytes) as usize,
+            moves_freely: need.block_bytes / OUTSIZED_FACTOR >= need.mean_block_bytes
+                && saving_bytes > OUTSIZED_SAVING_BYTES_MIN,
+            insists: false,
         }
     }
 }
@@ -187,6 +196,10 @@ pub struct Need {
     pub held_bytes: u64,
     pub nominal_bytes: u64,
     pub block_bytes: u64,
+    /// Of all the large blocks so far.
+    pub mean_block_bytes: u64,
     pub missing_bytes: u64,
     pub slot_bytes: u64,
+    /// Whether a slot lacks its page because that has moved.
+    pub is_contested: bool,
 }

@@ -65,6 +65,7 @@ pub struct Tally {
     allocated_peaks: Peaks,
     active_peaks: Peaks,
     pending: BySize,
+    increased_at_reset: BySize,
     active_at_reset: BySize,
     pending_at_reset: BySize,
 }
@@ -109,6 +110,12 @@ impl Tally {
         self.active.all(BYTES)
     }
 
+    /// The mean size of all the large blocks so far, if there were any.
+    pub fn mean_large_bytes(&self) -> Option<u64> {
+        let [large, _] = self.increased.0;
+        large[BYTES].checked_div(large[BLOCKS])
+    }
+
     /// The sizes of the blocks that callers hold.
     pub fn live_bytes(&self) -> u64 {
         self.active.minus(&self.pending).all(BYTES)
@@ -125,7 +132,7 @@ impl Tally {
     }
 
     pub fn reset_totals(&mut self) {
-        self.increased = BySize::default();
+        self.increased_at_reset = self.increased;
         (self.active_at_reset, self.pending_at_reset) = (self.active, self.pending);
     }
 
@@ -140,7 +147,8 @@ impl Tally {
             )
         };
         let gauge = |pick: &dyn Fn(&BySize) -> u64, peak: u64| {
-            let (current, increased) = (pick(&current), pick(&self.increased));
+            let current = pick(&current);
+            let increased = pick(&self.increased).wrapping_sub(pick(&self.increased_at_reset));
             Gauge {
                 current,
                 peak,

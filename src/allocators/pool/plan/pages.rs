@@ -13,8 +13,9 @@ use crate::allocators::pool::moment::Moment;
 use crate::allocators::pool::order::Clearance;
 use crate::allocators::pool::pages::PageId;
 
-/// A miss that could create pages looks for idle ones in this many other segments.
+/// A miss that could create pages looks for idle ones in this many other segments, and this many spare slots.
 pub const SEGMENTS_SEARCHED: usize = 16;
+const SLOTS_SEARCHED: usize = 512;
 /// The driver limits mappings. With this many windows still in use, the host waits for the device to catch up.
 const WINDOWS_MAX: usize = 256;
 
@@ -77,6 +78,8 @@ struct Donor {
     is_same_stream: bool,
     /// PyTorch would have released it, so taking it brings no miss that PyTorch would not have.
     is_vacant: bool,
+    /// It serves two slots in turn already, so a third would often find it busy.
+    has_alias: bool,
 }
 
 /// Creates pages up to the budget, and takes idle ones beyond it, or beyond the room that there is.
@@ -92,8 +95,12 @@ pub fn plan_pages(books: &Books, request: &Request, block: BlockId, room: Room) 
         held_bytes: books.held_bytes(),
         nominal_bytes: books.heap.nominal_bytes(),
         block_bytes: request.bytes,
+        mean_block_bytes: books.tally.mean_large_bytes().unwrap_or(request.bytes),
         missing_bytes: new_bytes(&lacking),
         slot_bytes: slots.slot_bytes(),
+        is_contested: lacking
+            .iter()
+            .any(|(home, source)| *source == Source::New && books.pages.mapping(home.start).is_some()),
     };
     // An alias goes only once its work is seen to finish, so without barriers a move could never be undone.
     let spare_calls =
@@ -175,10 +182,10 @@ impl<'a> Target<'a> {
             return (pages, last_use);
         }
         // A graph is replayed on any stream, so the order of this one means nothing in a private pool.
-        let may_be_early = self.request.key.pool == PoolId::GENERAL;
+        let is_general = self.request.key.pool == PoolId::GENERAL;
         let is_clear = |donor: &Donor, is_early: bool| {
             let is_ordered = donor.is_same_stream || donor.last_free <= clearance.usable_after_wait;
-            donor.last_free <= clearance.finished || (is_early && may_be_early && is_ordered)
+            donor.last_free <= clearance.finished || (is_early && is_general && is_ordered)
         };
         let mut take = |source: &mut Source, donor: Donor| {
             let is_free = taken.insert(donor.page);
@@ -193,9 +200,8 @@ impl<'a> Target<'a> {
         };
 
         for (home, source) in pages.iter_mut().filter(|page| is_open(page)) {
-            if let Some(donor) =
-                self.aliased_at(home.start).filter(|it| is_clear(it, it.is_vacant || allowance.returns_early))
-            {
+            // A page that returns to a slot which still maps it costs no call.
+            if let Some(donor) = self.aliased_at(home.start).filter(|donor| is_clear(donor, true)) {
                 take(source, donor);
             }
         }
@@ -206,20 +212,24 @@ impl<'a> Target<'a> {
         let open = pages.iter_mut().rev().filter(|page| is_open(page)).take(wanted);
         // A miss that could create pages instead gives up the search early.
         let is_thorough = is_short_of_room || allowance.insists;
-        let (segments, tries) =
-            if is_thorough { (usize::MAX, usize::MAX) } else { (SEGMENTS_SEARCHED, 4 * wanted + 64) };
+        let (segments, tries) = if is_thorough {
+            (usize::MAX, usize::MAX)
+        } else {
+            (SEGMENTS_SEARCHED, 4 * wanted + SLOTS_SEARCHED)
+        };
         let vacant = || self.donors(segments, tries, Slots::vacant_with_memory);
         let idle = || {
             self.donors(segments, if allowance.moves_max > 0 { tries } else { 0 }, Slots::idle_with_memory)
         };
-        // Its own stream will soon want a gap again, so only a large saving is worth taking the pages from it.
-        let is_worthwhile = |donor: &Donor| allowance.moves_early || !donor.is_same_stream;
-        let mut donors = vacant()
-            .filter(|donor| is_clear(donor, false))
+        let is_allowed = |donor: &Donor| allowance.moves_freely || !donor.is_same_stream;
+        let may_be_early = |donor: &Donor| allowance.moves_freely && is_clear(donor, true);
+        let mut donors = (vacant().filter(|donor| !donor.has_alias && is_clear(donor, false)))
+            .chain(vacant().filter(|donor| is_clear(donor, false)))
             .chain(vacant().filter(|donor| is_clear(donor, is_thorough)))
-            .chain(idle().filter(|donor| is_worthwhile(donor) && is_clear(donor, false)))
-            .chain(idle().filter(|donor| donor.is_same_stream && is_clear(donor, allowance.moves_early)))
-            .chain(idle().filter(|donor| is_clear(donor, allowance.moves_early)));
+            .chain(idle().filter(|donor| !donor.has_alias && is_allowed(donor) && is_clear(donor, false)))
+            .chain(idle().filter(|donor| is_allowed(donor) && is_clear(donor, false)))
+            .chain(idle().filter(|donor| donor.is_same_stream && may_be_early(donor)))
+            .chain(idle().filter(may_be_early));
         let mut moves_left = allowance.moves_max;
         for (_, source) in open {
             let Some(donor) =
@@ -273,6 +283,7 @@ impl<'a> Target<'a> {
             home,
             last_free: segment.slots().last_free(slot..slot + 1),
             is_vacant: segment.slots().is_vacant(slot),
+            has_alias: books.pages[page].mapped_at.len() > 1,
             is_same_stream: books.heap.arena(segment.arena).key.stream == self.request.key.stream,
         })
     }
