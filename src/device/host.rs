@@ -5,6 +5,11 @@ use super::interface::{Device, PageHandle};
 
 /// A GPU's ways into host memory. As in [`Device`], each method is one driver call, and works on any thread.
 pub trait HostAccess: Device {
+    /// `cuMemGetAllocationGranularity` for host pages: what their sizes and addresses must be multiples of. It
+    /// need not be the device's.
+    fn host_granularity_bytes(&self) -> DeviceResult<u64>;
+    /// [`Device::reserve`], aligned to a power of two.
+    fn reserve_aligned(&self, bytes: u64, alignment_bytes: u64) -> DeviceResult<u64>;
     /// `cuMemCreate` on the host's nearest NUMA node, which came with CUDA 12.2. The page is mapped and released
     /// like any other, and takes no room on the device.
     fn create_host_page(&self, bytes: u64) -> DeviceResult<PageHandle>;

@@ -24,6 +24,16 @@ fn runs_out(pool: &dyn Allocator, bytes: u64, stream: Stream) -> bool {
 }
 
 #[test]
+fn host_pages_follow_a_granularity_of_their_own() {
+    let device = SimDevice::new(GIB);
+    device.set_host_granularity(16 * MIB);
+    let config: Config = "spill_mb:100,memory_limit_mb:20".parse().unwrap();
+    let pool = Spill::simulated(Pool::simulated(&device, config.clone()).unwrap(), &device, &config).unwrap();
+    let _blocks = [30, 50].map(|mib| pool.allocate(mib * MIB, Stream::LEGACY).unwrap());
+    assert_eq!((pool.stats().spilled_bytes, device.violations()), (80 * MIB, vec![]));
+}
+
+#[test]
 fn the_cache_goes_first_and_the_next_step_is_back_on_the_device() {
     let (device, pool) = nearly_full("spill_mb:500");
     let side = device.create_stream();

@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::library::{check, driver_symbol};
-use super::{CudaDevice, driver};
+use super::CudaDevice;
+use super::library::{check, driver, driver_symbol};
 use crate::device::error::DeviceResult;
 use crate::device::host::HostAccess;
 use crate::device::interface::PageHandle;
@@ -16,7 +16,6 @@ const ATTRIBUTE_HOST_NUMA_ID: u32 = 134;
 const LOCATION_HOST_NUMA: i32 = 3;
 
 type GetAttribute = unsafe extern "C" fn(*mut i32, u32, sys::CUdevice) -> u32;
-type Create = unsafe extern "C" fn(*mut u64, usize, *const PageProperties, u64) -> u32;
 
 /// `CUmemAllocationProp`, with a location that the bindings' enumeration may not be able to hold.
 #[repr(C)]
@@ -31,7 +30,8 @@ struct PageProperties {
 const _: () = assert!(size_of::<PageProperties>() == size_of::<sys::CUmemAllocationProp>());
 
 impl CudaDevice {
-    fn host_numa_node(&self) -> DeviceResult<i32> {
+    /// The host's NUMA node that is nearest to this device.
+    fn host_location(&self) -> DeviceResult<[i32; 2]> {
         let (symbol, mut node) = (driver_symbol(c"cuDeviceGetAttribute")?, 0);
         // SAFETY: this is the signature that cuda.h gives the symbol, and the output is a local.
         check("cuDeviceGetAttribute", unsafe {
@@ -42,23 +42,39 @@ impl CudaDevice {
             )
         })?;
         // Without NUMA the attribute is -1, and the node must be 0.
-        Ok(node.max(0))
+        Ok([LOCATION_HOST_NUMA, node.max(0)])
+    }
+
+    fn host_page_properties(&self) -> DeviceResult<PageProperties> {
+        let kind = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
+        Ok(PageProperties { kind, location: self.host_location()?, ..PageProperties::default() })
     }
 }
 
 impl HostAccess for CudaDevice {
-    fn create_host_page(&self, bytes: u64) -> DeviceResult<PageHandle> {
-        let (symbol, mut page) = (driver_symbol(c"cuMemCreate")?, 0);
+    fn host_granularity_bytes(&self) -> DeviceResult<u64> {
+        let mut bytes = 0;
+        let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         self.in_relaxed_context(|| {
-            let properties = PageProperties {
-                kind: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
-                location: [LOCATION_HOST_NUMA, self.host_numa_node()?],
-                ..PageProperties::default()
-            };
-            // SAFETY: this is the signature that cuda.h gives the symbol, and both pointers are to locals.
-            check("cuMemCreate", unsafe {
-                std::mem::transmute::<*mut c_void, Create>(symbol)(&mut page, bytes as usize, &properties, 0)
-            })
+            let properties = self.host_page_properties()?;
+            driver!(cuMemGetAllocationGranularity(&mut bytes, (&raw const properties).cast(), least))
+        })?;
+        Ok(bytes as u64)
+    }
+
+    fn reserve_aligned(&self, bytes: u64, alignment_bytes: u64) -> DeviceResult<u64> {
+        let mut address = 0;
+        self.in_relaxed_context(|| {
+            driver!(cuMemAddressReserve(&mut address, bytes as usize, alignment_bytes as usize, 0, 0))
+        })?;
+        Ok(address)
+    }
+
+    fn create_host_page(&self, bytes: u64) -> DeviceResult<PageHandle> {
+        let mut page = 0;
+        self.in_relaxed_context(|| {
+            let properties = self.host_page_properties()?;
+            driver!(cuMemCreate(&mut page, bytes as usize, (&raw const properties).cast(), 0))
         })?;
         Ok(PageHandle(page))
     }

@@ -20,6 +20,7 @@ pub(crate) use library::{Symbol, check, driver};
 use probe::PageKind;
 
 use crate::device::error::{DeviceError, DeviceResult};
+use crate::device::host::HostAccess;
 use crate::device::interface::{Device, EventHandle, MemoryInfo, PageHandle};
 use crate::device::stream::Stream;
 
@@ -224,11 +225,7 @@ impl Device for CudaDevice {
     }
 
     fn reserve(&self, bytes: u64) -> DeviceResult<u64> {
-        let (mut address, alignment_bytes) = (0, self.granularity_bytes.unwrap_or(0) as usize);
-        self.in_relaxed_context(|| {
-            driver!(cuMemAddressReserve(&mut address, bytes as usize, alignment_bytes, 0, 0))
-        })?;
-        Ok(address)
+        self.reserve_aligned(bytes, self.granularity_bytes.unwrap_or(0))
     }
 
     fn unreserve(&self, address: u64, bytes: u64) -> DeviceResult<()> {

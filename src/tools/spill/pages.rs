@@ -12,6 +12,7 @@ use crate::device::{
 
 pub struct HostPages {
     inner: Arc<dyn HostAccess>,
+    granule_bytes: u64,
     limit_bytes: u64,
     held: Mutex<Held>,
 }
@@ -26,8 +27,8 @@ impl HostPages {
     /// Fails unless one page really works: a container may forbid what the driver's attributes promise.
     pub fn new(inner: Arc<dyn HostAccess>, limit_bytes: u64) -> DeviceResult<Self> {
         let lacking = DeviceError::Unavailable("the device has no virtual memory management".into());
-        let bytes = inner.granularity_bytes().ok_or(lacking)?;
-        let address = inner.reserve(bytes)?;
+        let bytes = inner.granularity_bytes().ok_or(lacking)?.max(inner.host_granularity_bytes()?);
+        let address = inner.reserve_aligned(bytes, bytes)?;
         let trial = inner.create_host_page(bytes).and_then(|page| {
             let used = inner.map(address, bytes, page).and_then(|()| {
                 inner.grant_access(address, bytes, inner.ordinal()).and(inner.unmap(address, bytes))
@@ -35,12 +36,20 @@ impl HostPages {
             used.and(inner.release_page(page))
         });
         trial.and(inner.unreserve(address, bytes))?;
-        Ok(Self { inner, limit_bytes, held: Mutex::default() })
+        Ok(Self { inner, granule_bytes: bytes, limit_bytes, held: Mutex::default() })
     }
 }
 
 #[deny(clippy::missing_trait_methods)]
 impl Device for HostPages {
+    fn granularity_bytes(&self) -> Option<u64> {
+        Some(self.granule_bytes)
+    }
+
+    fn reserve(&self, bytes: u64) -> DeviceResult<u64> {
+        self.inner.reserve_aligned(bytes, self.granule_bytes)
+    }
+
     fn memory_info(&self) -> DeviceResult<MemoryInfo> {
         Ok(MemoryInfo {
             free_bytes: self.limit_bytes - self.held.lock().bytes,
@@ -74,11 +83,9 @@ impl Device for HostPages {
     forward! { |it| it.inner;
         fn ordinal() -> usize;
         fn run_relaxed(calls: &mut dyn FnMut()) -> DeviceResult<()>;
-        fn granularity_bytes() -> Option<u64>;
         fn has_context_events() -> bool;
         fn peer(ordinal: usize) -> DeviceResult<Arc<dyn Device>>;
         fn free(address: u64) -> DeviceResult<()>;
-        fn reserve(bytes: u64) -> DeviceResult<u64>;
         fn unreserve(address: u64, bytes: u64) -> DeviceResult<()>;
         fn map(address: u64, bytes: u64, page: PageHandle) -> DeviceResult<()>;
         fn unmap(address: u64, bytes: u64) -> DeviceResult<()>;

@@ -133,6 +133,9 @@ impl<S: Store> Machine<S> {
             return Err(code::INVALID_VALUE);
         }
         self.require_granules(bytes, "page size is no multiple of the granularity")?;
+        if !bytes.is_multiple_of(self.host.granule_bytes) {
+            return Err(self.violation(code::INVALID_VALUE, "host page of an odd size", bytes));
+        }
         self.new_physical(device, Place::Host, bytes, bytes, true)
     }
 
@@ -150,7 +153,6 @@ impl<S: Store> Machine<S> {
         self.enter(device, Call::Map)?;
         let home = self.memory.reservations.containing(address);
         let is_vacant = home.is_some_and(|(start, home_bytes, ())| bytes <= start + home_bytes - address)
-            && address.is_multiple_of(GRANULE_BYTES)
             && !self.memory.mappings.overlaps(address, bytes);
         let Some(physical) = self.memory.page(page) else {
             return Err(self.violation(code::INVALID_VALUE, "map of an unknown page", page));
@@ -158,7 +160,9 @@ impl<S: Store> Machine<S> {
         if physical.bytes != bytes {
             return Err(self.violation(code::NOT_SUPPORTED, "map of part of a page", address));
         }
-        if !is_vacant {
+        let granule_bytes =
+            if physical.place == Place::Host { self.host.granule_bytes } else { GRANULE_BYTES };
+        if !is_vacant || !address.is_multiple_of(granule_bytes) {
             let what = "map at an address that is unreserved, unaligned or mapped";
             return Err(self.violation(code::INVALID_VALUE, what, address));
         }

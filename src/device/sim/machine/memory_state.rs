@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::addresses::GRANULE_BYTES;
 use super::clock::Clock;
 use super::ranges::RangeMap;
 
@@ -31,6 +32,7 @@ pub struct Resources {
 pub struct Host {
     /// Whether `cuMemCreate` takes a host location.
     pub has_pages: bool,
+    pub granule_bytes: u64,
     pub limit_bytes: u64,
     pub held_bytes: u64,
     pub peak_held_bytes: u64,
@@ -38,7 +40,13 @@ pub struct Host {
 
 impl Default for Host {
     fn default() -> Self {
-        Self { has_pages: true, limit_bytes: u64::MAX, held_bytes: 0, peak_held_bytes: 0 }
+        Self {
+            has_pages: true,
+            granule_bytes: GRANULE_BYTES,
+            limit_bytes: u64::MAX,
+            held_bytes: 0,
+            peak_held_bytes: 0,
+        }
     }
 }
 
