@@ -34,7 +34,7 @@ pub fn lines(reports: &[Report], here: &Path) -> Vec<String> {
 }
 
 fn describe(&Figures { peak_live_bytes, peak_held_bytes, time_in_driver }: &Figures) -> String {
-    let waste = peak_held_bytes.saturating_sub(peak_live_bytes) as f64 / peak_held_bytes.max(1) as f64;
+    let waste = peak_held_bytes.saturating_sub(peak_live_bytes) as f64 / peak_live_bytes.max(1) as f64;
     format!(
         "peak live {}, peak held {}, waste {:.1}%, time in the driver {:.3} s",
         Bytes(peak_live_bytes),
@@ -75,7 +75,7 @@ mod tests {
             recordings: [(path.into(), rank == 1)].into(),
         };
         let said = lines(&[report(0, "/job/a.pickle"), report(1, "/job/my run.oom.pickle")], "/job".as_ref());
-        let described = "peak live 3.00 GiB, peak held 4.00 GiB, waste 25.0%, time in the driver 1.500 s";
+        let described = "peak live 3.00 GiB, peak held 4.00 GiB, waste 33.3%, time in the driver 1.500 s";
         assert_eq!(said[0], format!("rank 0, device 0: {described}"));
         assert!(said[1].starts_with("rank 1, device 1") && said[1].ends_with("was ended)"));
         assert!(said[2].ends_with("explain 'my run.oom.pickle'\n  cudapool compare 'my run.oom.pickle'"));
