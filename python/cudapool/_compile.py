@@ -1,6 +1,7 @@
 """Compiles the C++ class in `_native` against the installed PyTorch, once for all processes."""
 
 import contextlib
+import ctypes
 import fcntl
 import hashlib
 import importlib.util
@@ -18,13 +19,25 @@ from cudapool import _library
 _DIAGNOSTIC_LINES_MAX = 30
 
 
+def load_class() -> ctypes.CDLL:
+    path = cached_class()
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise RuntimeError(
+            f"cudapool cannot load its compiled class ({error}). Delete {path} to have it compiled again. If the "
+            "compiler is newer than this Python's libstdc++, as may be under conda, first set CXX to an older one."
+        ) from None
+
+
 def cached_class() -> Path:
     """The compiled class. Of several processes that start at once, one compiles and the others wait."""
     import torch
 
-    arguments = _arguments()
     sources = sorted(file for file in _library.NATIVE_DIR.iterdir() if file.suffix in (".cpp", ".hpp", ".h"))
-    identity = [torch.__version__, torch.version.git_version, arguments, [file.read_bytes() for file in sources]]
+    # Not the folders of the headers: an image may be given the class, and no compiler or toolkit.
+    build = [torch.__version__, torch.version.git_version, torch.version.cuda, _options(), str(_library.path())]
+    identity = [*build, *(file.read_bytes() for file in sources)]
     target = _cache_dir() / f"torch-{torch.__version__}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
     if target.exists():
         return target
@@ -42,7 +55,7 @@ def cached_class() -> Path:
                     flush=True,
                 )
                 with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-                    _compile(arguments, Path(scratch, target.name), torch.__version__).replace(target)
+                    _compile(_arguments(), Path(scratch, target.name), torch.__version__).replace(target)
     except OSError as error:
         raise RuntimeError(
             f"cudapool cannot write its compiled class to {target.parent} ({error}). "
@@ -80,16 +93,24 @@ def _compile(arguments: list[str], output: Path, torch_version: str) -> Path:
     return output
 
 
+def _options() -> list[str]:
+    import torch
+
+    return [
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
+        "-fno-access-control",  # settings.hpp says why
+        f"-DCUDAPOOL_TORCH_MINOR={release(torch.__version__)[1]}",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+    ]
+
+
 def _arguments() -> list[str]:
     import torch
 
     torch_dir = Path(torch.__file__).parent
     headers = [torch_dir / "include", *_cuda_header_dirs(str(torch.version.cuda).partition(".")[0])]
     return [
-        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
-        "-fno-access-control",  # settings.hpp says why
-        f"-DCUDAPOOL_TORCH_MINOR={release(torch.__version__)[1]}",
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *_options(),
         *(f"-isystem{folder}" for folder in headers),
         str(_library.NATIVE_DIR / "allocator.cpp"),
         # By its full path, so that this and ctypes load the same copy. PyTorch's libraries are loaded already.

@@ -19,6 +19,8 @@ os.environ.update(CUDAPOOL_CACHE_DIR="{tmp_path}/file/cache")
 fails("Set CUDAPOOL_CACHE_DIR")
 os.environ.update(CUDAPOOL_CACHE_DIR="{tmp_path}", CXX="no-such-compiler")
 fails(r"needs a C\\+\\+ compiler .* `no-such-compiler` was not found")
+os.environ.update(CXX="bash -c 'echo damaged > ${{@: -1}}' c++")
+fails("cannot load its compiled class .* Delete {tmp_path}/torch-")
 os.environ.update(CXX="false")
 torch.__version__ = "2.99.0a0+git"
 with pytest.warns(UserWarning, match="not been tested with torch 2.99"):
@@ -46,6 +48,14 @@ def test_eight_ranks_compile_once_and_never_see_half_a_file(tmp_path, monkeypatc
         seen = list(ranks.map(lambda _: _compile.cached_class().read_text(), range(8)))
     assert seen == ["whole\n"] * 8 and (tmp_path / "runs").read_text() == "\n"
     assert capsys.readouterr().err.count("cudapool: compiling its allocator class for torch") == 1
+
+
+def test_a_class_that_was_compiled_beside_a_toolkit_is_found_without_one(installed, tmp_path, monkeypatch):
+    compiled = _compile.cached_class()
+    (tmp_path / "include").mkdir()
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert _compile.cached_class() == compiled
 
 
 def test_settings_are_read_at_first_use_and_a_forked_child_and_the_exit_are_quiet():
