@@ -1,7 +1,9 @@
 """Makes cudapool PyTorch's CUDA allocator."""
 
 import ctypes
+import functools
 import warnings
+from typing import Any
 
 from cudapool import _compile, _library, _memory, _record
 
@@ -33,13 +35,14 @@ def install() -> None:
         )
     _check_release(torch.__version__)
     _library.load()
-    compiled = ctypes.CDLL(str(_compile.cached_class()))
+    compiled = _compile.load_class()
     switch = compiled.cudapool_torch_install
     switch.restype = ctypes.c_char_p
     if failure := switch():
         raise RuntimeError(f"PyTorch refused cudapool as its allocator: {failure.decode()}")
     _memory.current_device_getters.append(torch.cuda.current_device)
     _follow_settings(compiled)
+    _tell_nccl_of_pages(compiled)
     # Not now: the settings are read when CUDA starts.
     torch.cuda._lazy_call(lambda: _record.start(compiled))  # type: ignore[no-untyped-call]
 
@@ -73,6 +76,26 @@ def _follow_settings(compiled: ctypes.CDLL) -> None:
     for name in ("_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_set_allocator_settings"):
         if hasattr(torch._C, name):
             follow(name)
+
+
+def _tell_nccl_of_pages(compiled: ctypes.CDLL) -> None:
+    """The first ProcessGroupNCCL decides for good whether to register ordinary memory, and before CUDA has started.
+
+    Telling PyTorch now would make it read its settings before the script has set them.
+    """
+    import torch
+
+    group: Any = getattr(torch.distributed, "ProcessGroupNCCL", None)
+    if group is None:
+        return
+    construct = group.__init__
+
+    @functools.wraps(construct)
+    def tell_and_construct(*arguments: object, **options: object) -> None:
+        compiled.cudapool_torch_settings_changed()
+        construct(*arguments, **options)
+
+    group.__init__ = tell_and_construct
 
 
 def is_installed() -> bool:

@@ -1,6 +1,7 @@
 """What NCCL's process groups and verl ask of the allocator."""
 
 import ctypes
+import os
 import subprocess
 from ctypes import c_int, c_size_t
 from pathlib import Path
@@ -91,9 +92,11 @@ def test_a_pools_segments_are_numbered_in_the_order_of_their_making(as_nccl):
 @pytest.mark.skipif(torch.__version__ >= "2.15", reason="this group starts NCCL itself at once, which takes a GPU")
 @pytest.mark.parametrize("settings", ["", "expandable_segments:False"])
 @in_own_process(TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK="1")
-def test_an_nccl_group_starts_with_its_registration_hook(settings):
-    set_settings(settings)
+def test_an_nccl_group_that_comes_before_cuda_uses_its_registration_hook_only_without_pages(settings):
+    os.environ["CUDAPOOL_ALLOC_CONF"] = settings
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    # The group starts CUDA if, and only if, it attaches the hook.
+    assert torch._C._accelerator_isAllocatorInitialized() == bool(settings)
     block(64 * MIB)
     torch.cuda.empty_cache()
     torch.distributed.destroy_process_group()

@@ -121,3 +121,15 @@ def test_record_function_leaves_annotations():
     notes = memory._snapshot()["external_annotations"]
     assert [(note["stage"], note["name"]) for note in notes] == [("START", "## forward ##"), ("END", "## forward ##")]
     assert notes[0]["time_us"] <= events()[-1]["time_us"] <= notes[1]["time_us"]
+
+
+@needs_torch(16)
+def test_an_annotation_has_its_own_stack_and_a_block_can_be_asked_for_its():
+    memory._record_memory_history(stacks="python")
+    tensor = make_activation()
+    memory._annotate_tensor(tensor[1:], "saved")
+    entry = events()[-1]
+    assert (entry["action"], entry["addr"], entry["user_metadata"]) == ("annotate", tensor.data_ptr(), "saved")
+    assert entry["frames"][0]["name"] == "_annotate_tensor"
+    assert "make_activation" in [frame["name"] for frame in memory._allocation_traceback(tensor.data_ptr())]
+    assert memory._allocation_traceback(tensor.data_ptr() + 1) is None

@@ -55,6 +55,7 @@ def test_a_graph_sleeps_with_its_region_and_replays_afterwards(regions):
         source = torch.tensor([1, 2], dtype=torch.uint8, device="cuda")
         with torch.cuda.graph(graph):
             output = block(100 * MIB)[:2].copy_(source)
+    torch.cuda.empty_cache()  # What the capture left idle would be released, and not sleep.
     before = free_bytes()
     cudapool.sleep("engine")
     assert free_bytes() - before == cudapool.metrics()["sleeping_bytes"] > 100 * MIB

@@ -48,6 +48,7 @@ def test_metrics_are_flat_numbers_that_agree_with_pytorch():
 def fit(in_each_epoch, epochs=4):
     if not hasattr(torch.jit, "script"):
         pytest.skip("fastai 2.8 cannot be imported with this torch")
+    pytest.importorskip("fastai")
     from fastai.basics import Callback, DataLoaders, Learner, MSELossFlat
 
     from cudapool.fastai import CudapoolCallback

@@ -106,11 +106,16 @@ def test_a_mem_pool_serves_its_thread_and_keeps_its_memory():
 
 @pytest.fixture
 def own_allocator():
+    return python_allocator()
+
+
+def python_allocator():
     """An allocator for a MemPool, with its live segments."""
-    state = types.SimpleNamespace(live={})
+    state = types.SimpleNamespace(live={}, meanwhile=lambda: None)
 
     @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
     def allocate(size, _device, _stream):
+        state.meanwhile()
         address = ctypes.c_void_p()
         if driver.cudaMalloc(ctypes.byref(address), ctypes.c_size_t(size)) == 0:
             state.live[address.value] = size
@@ -118,11 +123,13 @@ def own_allocator():
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
     def free(address, *_):
+        state.meanwhile()
         if state.live.pop(address, None):
             driver.cudaFree(ctypes.c_void_p(address))
 
     state.handle = torch._C._cuda_customAllocator(*(ctypes.cast(f, ctypes.c_void_p).value for f in (allocate, free)))
-    yield state
+    state.functions = (allocate, free)
+    return state
 
 
 def test_a_mem_pool_with_its_own_allocator(own_allocator):
@@ -134,6 +141,36 @@ def test_a_mem_pool_with_its_own_allocator(own_allocator):
     assert own_allocator.live[tensor.data_ptr()] == 32 * MIB
     del tensor, pool
     assert own_allocator.live == {}
+
+
+@in_own_process()
+def test_a_pools_allocator_may_drop_other_pools_and_empty_the_cache():
+    """As the garbage collector may, in an allocator that is written in Python."""
+    allocator, garbage = python_allocator(), []
+    for _ in range(2):
+        with torch.cuda.use_mem_pool(other := torch.cuda.MemPool()):
+            garbage.append((block(32 * MIB), other))
+    del other
+    allocator.meanwhile = lambda: (garbage.pop(), torch.cuda.empty_cache())
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(allocator.handle)):
+        block(32 * MIB)
+    del pool
+    torch.cuda.empty_cache()
+    assert (garbage, allocator.live, torch.cuda.memory_reserved()) == ([], {}, 0)
+
+
+@needs_torch(16)
+def test_a_storage_can_be_put_back_at_its_address_in_a_pool():
+    with torch.cuda.use_mem_pool(_pool := torch.cuda.MemPool()):
+        storage = [block(3 * MIB).untyped_storage() for _ in range(2)][1]
+        address = storage.data_ptr()
+        storage.resize_(0)
+        with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(RuntimeError, match="of the current stream"):
+            storage._resize_with_addr_(3 * MIB, address)
+        storage._resize_with_addr_(3 * MIB, address)
+        assert (storage.data_ptr(), torch.cuda.memory_allocated()) == (address, 3 * MIB)
+        with pytest.raises(RuntimeError, match="not idle"):
+            block(0).untyped_storage()._resize_with_addr_(3 * MIB, address)
 
 
 def test_a_graph_can_be_captured_into_such_a_pool(own_allocator):

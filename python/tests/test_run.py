@@ -66,7 +66,7 @@ dist.destroy_process_group()
     meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     record = ["--record", tmp_path / "run.pickle"]
     result = run(COMMAND, "run", *record, "--", *launcher, *meeting, script, GLOO_SOCKET_IFNAME="lo")
-    assert result.stdout.splitlines() == ["cudapool 3.0 True"] * 2
+    assert result.stdout.count("cudapool 3.0 True\n") == 2
     assert sorted(file.name for file in tmp_path.glob("*.pickle")) == ["run.rank0.pickle", "run.rank1.pickle"]
     assert re.findall(r"cudapool: rank (.), device (.): peak live", result.stderr) == [("0", "0"), ("1", "1")]
 

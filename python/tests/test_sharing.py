@@ -6,7 +6,7 @@ import resource
 
 import pytest
 import torch
-from support import MIB, block, counters, finish, in_own_process, processes, start_process
+from support import MIB, MOST, block, counters, finish, in_own_process, processes, start_process
 from torch.multiprocessing.reductions import reduce_tensor
 
 pytestmark = pytest.mark.usefixtures("pool")
@@ -89,6 +89,16 @@ def test_small_tensors_open_their_page_once_and_descriptors_close_with_their_blo
     del opened, tensors
     torch.cuda.ipc_collect()
     assert open_descriptors() <= descriptors and torch.cuda.memory_allocated() == 0
+
+
+@pytest.mark.parametrize("size", [500 * MIB, MOST])
+@in_own_process()
+def test_a_sent_tensor_that_its_receiver_has_dropped_is_reused_before_the_pool_grows(size):
+    _, (*_, counter_file, counter_offset, _event, _must_wait) = reduce_tensor(block(size))
+    assert torch.cuda.memory_allocated() == size, "PyTorch should keep it for the receiver"
+    torch.UntypedStorage._release_ipc_counter_cuda(counter_file, counter_offset)
+    block(size)
+    assert torch.cuda.max_memory_reserved() < 1.1 * size and torch.cuda.memory_stats()["num_ooms"] == 0
 
 
 @in_own_process()

@@ -83,6 +83,7 @@ class Allocator final : public CUDAAllocator {
   // The cache
 
   void emptyCache(MempoolId_t pool) override {
+    if (SourceCall::is_under_way()) return;  // The memory goes at the next call, or when room is short.
     // With a pool, the caller is that pool's destructor, which must not throw.
     if (pool != MempoolId_t{0, 0}) return cudapool_internal_pool_empty(pool_id(pool));
     check(history.is_enabled() ? cudapool_internal_empty_cache_watched(history.call_site_if(RecordContext::ALL))
@@ -161,11 +162,12 @@ class Allocator final : public CUDAAllocator {
   }
 
   void annotateMemory(const void* pointer, const std::string& metadata) {
-    const auto [segment, block] = find_live(pointer);
-    TORCH_CHECK(block.allocated, "cudapool: ", pointer, " is not a live allocation");
+    check(cudapool_internal_check_live(const_cast<void*>(pointer)));
     if (!history.is_enabled()) return;
+    const auto [segment, block] = find_live(pointer);
     TraceEntry entry(*action_named("annotate"), segment.device, reinterpret_cast<size_t>(pointer), block.requested_size,
-                     static_cast<cudaStream_t>(segment.stream), segment.owner_private_pool_id, 0, nullptr, "N/A");
+                     static_cast<cudaStream_t>(segment.stream), segment.owner_private_pool_id, 0,
+                     history.stack_if(RecordContext::ALL), "N/A");
     set_metadata(entry, metadata.c_str());
     history.annotate(std::move(entry));
   }
@@ -239,7 +241,10 @@ class Allocator final : public CUDAAllocator {
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
     size_t users = 0;
-    check(cudapool_internal_pool_users(device, pool_id(pool), &users));
+    const cudapool_status status = cudapool_internal_pool_users(device, pool_id(pool), &users);
+    // In a forked child too, torch 2.9's destructor of a MemPool insists on being the last user.
+    if (status == CUDAPOOL_UNAVAILABLE) return 1;
+    check(status);
     return users;
   }
 
@@ -267,6 +272,19 @@ class Allocator final : public CUDAAllocator {
       delta.dataptrs_allocd.emplace_back(pointer, pointer, free_block, c10::Device(c10::kCUDA, device));
     }
     return delta;
+  }
+
+  // UntypedStorage._resize_with_addr_. Only a private pool keeps memory behind its idle addresses.
+  c10::DataPtr allocateWithAddress(size_t size, void* pointer) {
+    const DeviceIndex device = c10::cuda::current_device();
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device);
+    const auto holds_it = [&](const torch_alloc::SegmentInfo& segment) {
+      return reinterpret_cast<size_t>(pointer) - segment.address < segment.total_size && segment.stream == stream;
+    };
+    TORCH_CHECK(std::ranges::any_of(snapshot({0, 0}, false).segments, holds_it), "cudapool: ", pointer,
+                " is not in the memory of the current stream");
+    check(cudapool_internal_malloc_at(device, pointer, size));
+    return {pointer, pointer, free_block, c10::Device(c10::kCUDA, device)};
   }
 
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
@@ -298,7 +316,10 @@ class Allocator final : public CUDAAllocator {
     C10_CUDA_CHECK(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
   }
 
-  torch_alloc::ShareableHandle shareIpcHandle(void* pointer) override { return share(pointer); }
+  torch_alloc::ShareableHandle shareIpcHandle(void* pointer) override {
+    has_sent_a_tensor = true;
+    return share(pointer);
+  }
 
   // Mapping another process's memory takes nothing from a pool, and PyTorch's allocator knows every other handle.
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
@@ -308,12 +329,12 @@ class Allocator final : public CUDAAllocator {
   }
 
  private:
-  // Empty values, if no live block holds the address.
+  // Empty values, if no live block starts at the address.
   std::pair<torch_alloc::SegmentInfo, torch_alloc::BlockInfo> find_live(const void* pointer) {
     for (const auto& segment : snapshot({0, 0}, false).segments) {
       size_t offset = reinterpret_cast<size_t>(pointer) - segment.address;
       for (const auto& block : segment.blocks) {
-        if (offset < block.size && block.allocated) return {segment, block};
+        if (offset == 0 && block.allocated) return {segment, block};
         offset -= block.size;
       }
     }

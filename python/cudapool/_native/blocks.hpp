@@ -77,6 +77,11 @@ inline bool run_free_memory_callbacks() {
   return freed;
 }
 
+// PyTorch runs them at each miss. A miss cannot be foreseen from here, so a process that has sent a tensor runs them
+// before each large allocation.
+inline std::atomic<bool> has_sent_a_tensor{false};
+inline constexpr size_t kSmallBytesMax = 1 << 20;
+
 C10_NOINLINE inline void* retry_or_throw(size_t size, DeviceIndex device, cudaStream_t stream) {
   if (cudapool_last_status() != CUDAPOOL_OUT_OF_MEMORY) check(cudapool_last_status());
   // Such a size comes from an overflow, which no advice on memory would help with.
@@ -102,6 +107,9 @@ inline void* allocate_block(size_t size, DeviceIndex device, cudaStream_t stream
   if (C10_UNLIKELY(uncached.applies())) {
     // If the driver has no room, the library either has some in its cache or words the error.
     if (void* pointer = uncached.allocate(size)) return pointer;
+  }
+  if (C10_UNLIKELY(has_sent_a_tensor.load(std::memory_order_relaxed)) && size > kSmallBytesMax) {
+    run_free_memory_callbacks();
   }
   if (C10_UNLIKELY(may_be_destroyed)) check(cudapool_stream_check(device, stream));
   void* pointer = try_allocate(size, device, stream);

@@ -96,10 +96,13 @@ class History {
   }
 
   // Takes the interpreter's lock, so it must run before the library takes its own.
-  cudapool_internal_object call_site_if(RecordContext wanted) const {
+  Stack stack_if(RecordContext wanted) const {
     const auto gather = gather_stack_.load();
-    const RecordContext stacks_for = stacks_for_;
-    return hand_over(CallSite{gather && stacks_for >= wanted ? gather() : nullptr, stacks_for >= RecordContext::ALLOC,
+    return gather && stacks_for_.load() >= wanted ? gather() : nullptr;
+  }
+
+  cudapool_internal_object call_site_if(RecordContext wanted) const {
+    return hand_over(CallSite{stack_if(wanted), stacks_for_.load() >= RecordContext::ALLOC,
                               compile_contexts.empty() ? "" : compile_contexts.back()});
   }
 

@@ -13,6 +13,18 @@ namespace cudapool {
 using torch_alloc::CUDAAllocator;
 using StreamFilter = std::function<bool(cudaStream_t)>;
 
+// A pool's allocator may be Python code, such as vLLM's, in which the garbage collector can drop another pool.
+// The library would wait for itself if it were asked to release memory then.
+class SourceCall {
+ public:
+  SourceCall() { depth_++; }
+  ~SourceCall() { depth_--; }
+  static bool is_under_way() { return depth_ > 0; }
+
+ private:
+  static inline thread_local int depth_ = 0;
+};
+
 // The segments of a MemPool that brings its own allocator, such as ncclMemAlloc.
 inline cudapool_internal_source segment_source(std::shared_ptr<CUDAAllocator> source, DeviceIndex device) {
   using Source = std::pair<std::shared_ptr<CUDAAllocator>, DeviceIndex>;
@@ -22,6 +34,7 @@ inline cudapool_internal_source segment_source(std::shared_ptr<CUDAAllocator> so
               const auto& [allocator, device] = *static_cast<Source*>(data);
               const c10::cuda::CUDAGuard guard(device);
               const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+              const SourceCall call;
               return allocator->raw_alloc_with_stream(size, stream);
             } catch (const std::exception& error) {
               fprintf(stderr, "cudapool: a MemPool's allocator failed: %s\n", error.what());
@@ -32,6 +45,7 @@ inline cudapool_internal_source segment_source(std::shared_ptr<CUDAAllocator> so
             try {
               const auto& [allocator, device] = *static_cast<Source*>(data);
               const c10::cuda::CUDAGuard guard(device);
+              const SourceCall call;
               allocator->raw_delete(pointer);
             } catch (const std::exception& error) {
               fprintf(stderr, "cudapool: a MemPool's allocator failed to free: %s\n", error.what());

@@ -39,6 +39,8 @@ def _with_install(spec: ModuleSpec) -> ModuleSpec:
         run_torch(module)
         # A job may also start tools with a CPU build, which has no allocator to replace.
         if module.__name__ == "torch" and module.version.cuda is not None:
+            if sys.version_info < (3, 10):  # noqa: UP036 - The job's Python is not the one that installed the package.
+                raise RuntimeError(f"cudapool needs Python 3.10 or newer, and {sys.executable} is older.")
             importlib.import_module("cudapool.torch").install()
 
     spec.loader.exec_module = run_torch_and_install  # type: ignore[method-assign]

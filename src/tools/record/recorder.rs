@@ -80,9 +80,13 @@ impl<'a> Recorder<'a> {
     /// The layout, with the history up to that moment.
     #[doc(hidden)]
     pub fn recording(&self) -> Recording {
+        self.recording_with(true)
+    }
+
+    pub(crate) fn recording_with(&self, has_history: bool) -> Recording {
         self.read(Allocator::snapshot, |log, snapshot| Recording {
             snapshot,
-            history: log.history.iter().cloned().collect(),
+            history: if has_history { log.history.iter().cloned().collect() } else { Vec::new() },
             origins: log.blocks.iter().map(|(&address, block)| (address, block.origin.clone())).collect(),
         })
     }

@@ -122,7 +122,7 @@ pub struct cudapool_internal_visitor {
 pub unsafe extern "C" fn cudapool_internal_snapshot(visitor: &cudapool_internal_visitor) -> cudapool_status {
     status(|| {
         for device in global::devices() {
-            let recording = global::recorder(device)?.recording();
+            let recording = global::recorder(device)?.recording_with(visitor.event.is_some());
             visit_layout(visitor, &recording);
             visit_history(visitor, &recording);
         }
