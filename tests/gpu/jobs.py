@@ -10,7 +10,9 @@ import functools
 import gc
 import itertools
 import json
+import math
 import os
+import re
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,14 +22,19 @@ import torch
 import torch.multiprocessing
 
 import models
-from comparison import JOBS, RESULT_MARK, Result
+from comparison import JOBS, NO_TIME, RESULT_MARK, SEARCHES, STARTED_MARK, TASKS, Result
 from models import Size, Steps
 
 Job = Callable[[Size], Steps]
 MIB = 2**20
 # Enough to reach the longest input of `models.changing_lengths`.
 TRIAL_STEPS = 5
-SEARCHED_JOBS = JOBS[:3]
+# On a full device it may be cuBLAS that runs out, or the loading of a kernel.
+LACK_OF_MEMORY = re.compile(
+    r"out of memory|CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR)"
+)
+# Work is not begun this near the deadline: being stopped there counts as a hang.
+MARGIN_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +55,15 @@ FULL = Scale(
 QUICK = Scale(
     Size(width=64, layers=1, tokens=256, batch=1), steps=4, seconds_max=5, room_bytes=256 * MIB, trial_tokens=2048
 )
+
+
+class OutOfTime(Exception):
+    pass
+
+
+def check_time(deadline: float) -> None:
+    if time.time() > deadline - MARGIN_SECONDS:
+        raise OutOfTime
 
 
 def start_afresh() -> None:
@@ -104,15 +120,18 @@ def all_taken_but(room_bytes: int) -> Iterator[None]:
             driver.cuMemFree_v2(address)
 
 
-def largest_batch(job: Job, scale: Scale) -> int:
+def largest_batch(job: Job, scale: Scale, deadline: float) -> int:
     def fits(batch: int) -> bool:
+        check_time(deadline)
         start_afresh()
         try:
             for _ in itertools.islice(
                 job(dataclasses.replace(scale.size, batch=batch, tokens=scale.trial_tokens)), TRIAL_STEPS
             ):
                 pass
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not LACK_OF_MEMORY.search(str(error)):
+                raise
             return False
         return True
 
@@ -144,7 +163,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("backend", help="what torch.cuda.get_allocator_backend() has to say")
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
+    parser.add_argument("--deadline", type=float, default=math.inf, help="in seconds since 1970")
+    parser.add_argument("jobs", nargs="+", choices=TASKS)
     options = parser.parse_args()
     scale = QUICK if options.quick else FULL
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -158,16 +178,21 @@ def main() -> None:
     computes = torch.ones(1).cuda().add_(1).item() == 2
     if torch.cuda.get_allocator_backend() != options.backend:
         raise SystemExit(f"the allocator is {torch.cuda.get_allocator_backend()}, not {options.backend}")
+    # Each mark starts a line, whatever a library has left unfinished.
+    print(f"\n{STARTED_MARK}", flush=True)
     for name in options.jobs:
         try:
-            result = measure(name, jobs[name], scale)
-            if name in SEARCHED_JOBS:
-                result.largest_batch = largest_batch(jobs[name], scale)
-            if not computes and jobs[name] is not sender:
-                result.losses = []
+            check_time(options.deadline)
+            if name in SEARCHES:
+                result = Result(name, largest_batch=largest_batch(jobs[SEARCHES[name]], scale, options.deadline))
+            else:
+                result = measure(name, jobs[name], scale)
+                result.losses = result.losses if computes or jobs[name] is sender else []
+        except OutOfTime:
+            result = Result(name, error=NO_TIME, was_run=False)
         except Exception as error:  # noqa: BLE001 - whatever went wrong is the result
-            result = Result(name, error=traceback.format_exception_only(error)[-1].splitlines()[0])
-        print(RESULT_MARK + json.dumps(dataclasses.asdict(result)), flush=True)
+            result = Result(name, error=traceback.format_exception_only(error)[0].splitlines()[0])
+        print(f"\n{RESULT_MARK}{json.dumps(dataclasses.asdict(result))}", flush=True)
         if result.error and not is_usable():
             os._exit(0)
 

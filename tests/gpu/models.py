@@ -15,6 +15,8 @@ from torch import Tensor, nn
 Steps = Iterator[Tensor]
 KeysAndValues = tuple[Tensor, Tensor]
 HEAD_WIDTH = 64
+# About 10 ms, in which the host queues all the readers and gets well ahead of them.
+LATE_CYCLES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def side_stream(size: Size) -> Steps:
             reduced = torch.cat([gradient.flatten() for gradient in gradients])
         main.wait_stream(side)
         side.synchronize()
-        torch.cuda._sleep(2_000_000)  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(LATE_CYCLES)  # type: ignore[no-untyped-call]
         with torch.no_grad():
             updates = reduced.split([gradient.numel() for gradient in gradients])  # type: ignore[no-untyped-call]
             for parameter, update in zip(model.parameters(), updates, strict=True):

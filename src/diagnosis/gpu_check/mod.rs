@@ -26,7 +26,9 @@ use crate::support::units::Bytes;
 /// A check gives what it saw, or what went wrong.
 type Check = fn(&Bench) -> Result<Outcome>;
 
+/// A kernel's fault fails every check after it, so the measurements come before the checks that are likeliest to have one.
 const CHECKS: &[(&str, Check)] = &[
+    ("driver calls", call_costs::measure),
     ("reuse on one stream", contract::reuse_on_one_stream),
     ("bad requests", contract::bad_requests),
     ("out of memory at the limit", contract::out_of_memory_at_the_limit),
@@ -41,11 +43,10 @@ const CHECKS: &[(&str, Check)] = &[
     ("data across threads", churn::across_threads),
     ("graph replay", programs::graph_replay),
     ("training", programs::training),
+    ("allocate and free", speed::measure),
     ("sleep and wake", host_memory::sleep_and_wake),
     ("spill", host_memory::spill),
     ("pinned pool", host_memory::pinned_pool),
-    ("driver calls", call_costs::measure),
-    ("allocate and free", speed::measure),
 ];
 
 /// Runs every check, hands each piece of the report to `emit` as soon as it is known, and returns the number
