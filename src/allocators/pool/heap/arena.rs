@@ -122,54 +122,29 @@ impl Arena {
             splits.change(self.is_small(), [old_bytes, 0], [if has_rest { rest_bytes } else { 0 }, 0]);
         }
         self.active_blocks += 1;
+        self.bins.remove(editor.nodes, id);
         if !has_rest {
-            self.bins.remove(editor.nodes, id);
             return id;
         }
-        self.bins.resize(
-            editor,
-            id,
-            rest_bytes,
-            #[inline(always)]
-            |editor| editor.split_off_low(id, bytes),
-        )
+        let taken = editor.split_off_low(id, bytes);
+        self.bins.insert(editor.nodes, id);
+        taken
     }
 
-    /// Makes a block that is in no list free, and returns what it has merged into.
+    /// Makes a block that is in no list free, and extends it over its free neighbours.
     #[inline(always)]
-    pub(super) fn merge_free(&mut self, editor: &mut Editor, id: BlockId) -> BlockId {
+    pub(super) fn merge_free(&mut self, editor: &mut Editor, id: BlockId) {
         let Block { below, above, .. } = editor.nodes[id];
-        let joins_below = editor.nodes[below].state == State::Free;
-        // A neighbour that grows may stay in its bin, so it is the one to keep.
-        if editor.nodes[above].state == State::Free {
-            if joins_below {
-                self.bins.remove(editor.nodes, below);
-                editor.absorb_below(id, below);
-            }
-            let bytes = editor.nodes[above].bytes + editor.nodes[id].bytes;
-            self.bins.resize(
-                editor,
-                above,
-                bytes,
-                #[inline(always)]
-                |editor| editor.absorb_below(above, id),
-            );
-            above
-        } else if joins_below {
-            let bytes = editor.nodes[below].bytes + editor.nodes[id].bytes;
-            self.bins.resize(
-                editor,
-                below,
-                bytes,
-                #[inline(always)]
-                |editor| editor.absorb_above(below, id),
-            );
-            below
-        } else {
-            editor.nodes[id].state = State::Free;
-            self.bins.insert(editor.nodes, id);
-            id
+        if editor.nodes[below].state == State::Free {
+            self.bins.remove(editor.nodes, below);
+            editor.absorb_below(id, below);
         }
+        if editor.nodes[above].state == State::Free {
+            self.bins.remove(editor.nodes, above);
+            editor.absorb_above(id, above);
+        }
+        editor.nodes[id].state = State::Free;
+        self.bins.insert(editor.nodes, id);
     }
 }
 

@@ -3,7 +3,7 @@
 //! Sizes below 64 KiB have a bin each. Above that, each doubling has 64 bins. Two levels of bitmap find the next
 //! occupied bin in constant time. Most bins hold one block; a crowded one is a tree (a treap), so it stays quick.
 
-use super::block::{Block, BlockId, Editor};
+use super::block::{Block, BlockId};
 use crate::allocators::interface::ALIGNMENT_BYTES;
 
 const ROW_BINS: usize = 64;
@@ -43,12 +43,8 @@ impl Default for Bins {
 impl Bins {
     #[inline(always)]
     pub fn insert(&mut self, blocks: &mut [Block], id: BlockId) {
-        self.insert_into(bin_of(blocks[id].bytes), blocks, id);
-    }
-
-    #[inline(always)]
-    fn insert_into(&mut self, bin: usize, blocks: &mut [Block], id: BlockId) {
         let block = &mut blocks[id];
+        let bin = bin_of(block.bytes);
         (block.left, block.right, block.bin) = (BlockId::NONE, BlockId::NONE, bin as u16);
         let root = self.roots[bin];
         self.roots[bin] = if root.is_some() { tree_with(blocks, root, id) } else { id };
@@ -58,12 +54,9 @@ impl Bins {
 
     #[inline(always)]
     pub fn remove(&mut self, blocks: &mut [Block], id: BlockId) {
-        self.remove_from(self.is_alone(blocks, id), blocks, id);
-    }
-
-    #[inline(always)]
-    fn remove_from(&mut self, is_alone: bool, blocks: &mut [Block], id: BlockId) {
-        let bin = usize::from(blocks[id].bin) % BINS;
+        let block = &blocks[id];
+        let bin = usize::from(block.bin) % BINS;
+        let is_alone = !block.left.is_some() & !block.right.is_some() & (self.roots[bin] == id);
         if !is_alone {
             self.roots[bin] = tree_without(blocks, self.roots[bin], id);
             return;
@@ -72,34 +65,6 @@ impl Bins {
         let row = &mut self.rows[bin / ROW_BINS];
         *row &= !(1 << (bin % ROW_BINS));
         self.occupied_rows &= !(u64::from(*row == 0) << (bin / ROW_BINS));
-    }
-
-    /// Keeps a block in order while `change` gives it the size `bytes`.
-    #[inline(always)]
-    pub fn resize<T>(
-        &mut self,
-        editor: &mut Editor,
-        id: BlockId,
-        bytes: u64,
-        change: impl FnOnce(&mut Editor) -> T,
-    ) -> T {
-        let bin = bin_of(bytes);
-        let is_alone = self.is_alone(editor.nodes, id);
-        let stays = is_alone & (bin == usize::from(editor.nodes[id].bin));
-        if !stays {
-            self.remove_from(is_alone, editor.nodes, id);
-        }
-        let outcome = change(editor);
-        if !stays {
-            self.insert_into(bin, editor.nodes, id);
-        }
-        outcome
-    }
-
-    #[inline(always)]
-    fn is_alone(&self, blocks: &[Block], id: BlockId) -> bool {
-        let block = &blocks[id];
-        !block.left.is_some() & !block.right.is_some() & (self.roots[usize::from(block.bin) % BINS] == id)
     }
 
     /// The first occupied bin after `bin`.

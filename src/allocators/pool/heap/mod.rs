@@ -209,8 +209,8 @@ impl Heap {
         let Block { address, bytes, arena, segment: segment_id, .. } = editor.nodes[id];
         let arena = &mut self.arenas[arena as usize];
         arena.active_blocks -= 1;
-        let merged = arena.merge_free(&mut editor, id);
-        let merged = &editor.nodes[merged];
+        arena.merge_free(&mut editor, id);
+        let merged = &editor.nodes[id];
         let (range, below, above) = (merged.range(), merged.below, merged.above);
         let segment = &mut self.segments[segment_id as usize];
         segment.last_free = moment;
