@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import (
+    DEVICE_BYTES,
     MIB,
     MOST,
     acquire,
@@ -25,7 +26,8 @@ pytestmark = pytest.mark.usefixtures("pool")
 def test_streams_share_memory_in_order():
     for stream in (torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream(priority=-1)) * 2:
         use_and_free_most(stream)
-    assert torch.cuda.max_memory_reserved() < 1.1 * MOST
+    # Pages move once 70% of the device is held.
+    assert torch.cuda.max_memory_reserved() < 0.72 * DEVICE_BYTES
 
 
 def test_record_stream_holds_a_block_until_that_work_is_done():
