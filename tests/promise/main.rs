@@ -11,7 +11,7 @@ use std::ops::Range;
 
 const QUICK_SEEDS: Range<u64> = 0..45;
 /// The pool cannot know what a program will do next, so a move now and then turns out not to have paid.
-const BROKEN_SHARE_MAX: f64 = 0.05;
+const BROKEN_SHARE_MAX: f64 = 0.025;
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("PROMISE_SEEDS") else { return QUICK_SEEDS };

@@ -119,8 +119,9 @@ options! {
         per_process_memory_fraction(f64) => memory_fraction: Share::Closed, Some("2.10");
         /// The pool holds at most this much. With a memory fraction too, the lower limit applies.
         memory_limit_mb(u64) => memory_limit_bytes: Unset(Mebibytes { least: 1 }), None;
-        /// Unset, the pool moves idle pages only while its driver calls stay near those of PyTorch's expandable
-        /// segments. A share is a budget, kept whatever it costs in calls: pages move once held memory
+        /// Unset, the pool moves idle pages once it holds 70% of the room, and only while its driver calls stay
+        /// near those of PyTorch's expandable segments.
+        /// A share is a budget, kept whatever it costs in calls: pages move once held memory
         /// exceeds peak live memory by that much. `off` (in Rust, `None`) moves pages only to avoid failing.
         max_waste(Option<f64>) => max_waste: Unset(OrOff(Share::Closed)), None;
         /// `False` forbids all moving of pages, so that no page is ever reached through a second address.
