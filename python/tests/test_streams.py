@@ -75,28 +75,45 @@ def test_a_reader_that_neither_allocates_nor_is_recorded_is_waited_for(settings)
         then()
 
 
+def take_turns(size, *streams):
+    for stream in streams * 3:
+        with torch.cuda.stream(stream):
+            block(size)
+
+
 @pytest.mark.parametrize("mode", ["global", "thread_local", "relaxed"])
 @in_own_process()
 def test_no_capture_is_spoilt_by_streams_that_share_memory_meanwhile(mode):
-    def take_turns(size):
-        for stream in (first, second) * 3:
-            with torch.cuda.stream(stream):
-                block(size)
-
     first, second, graph = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    take_turns(MOST)
+    take_turns(MOST, first, second)
     events_before = calls_of("cuCtxRecordEvent")
     assert events_before > 0, "these streams should have shared memory"
     with torch.cuda.graph(graph, capture_error_mode=mode), ThreadPoolExecutor(1) as elsewhere:
         events_before = calls_of("cuCtxRecordEvent")
         block(64 * MIB).zero_()
-        elsewhere.submit(take_turns, 300 * MIB).result()
+        elsewhere.submit(take_turns, 300 * MIB, first, second).result()
         # Not even to avoid failing.
         with contextlib.suppress(torch.OutOfMemoryError):
-            elsewhere.submit(take_turns, MOST).result()
+            elsewhere.submit(take_turns, MOST, first, second).result()
         block(128 * MIB).zero_()
     assert calls_of("cuCtxRecordEvent") == events_before
     graph.replay()
+
+
+@in_own_process()
+def test_no_capture_is_spoilt_between_two_scopes_of_its_pool():
+    """PyTorch ends one and begins another as a capture enters a conditional node."""
+    first, second, graph = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), ThreadPoolExecutor(1) as elsewhere:
+        events_before = calls_of("cuCtxRecordEvent")
+        torch._C._cuda_endAllocateToPool(0, pool)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            elsewhere.submit(take_turns, MOST, first, second).result()
+        assert calls_of("cuCtxRecordEvent") == events_before
+        torch._C._cuda_beginAllocateCurrentStreamToPool(0, pool)
+    take_turns(MOST, first, second)
+    assert calls_of("cuCtxRecordEvent") > events_before
 
 
 def test_record_stream_with_a_stream_of_another_device():
