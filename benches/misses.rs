@@ -33,8 +33,10 @@ fn streams(pool: &Pool, device: &SimDevice, count: usize, retires: bool) {
 fn microseconds(clutter: Clutter, count: usize) -> f64 {
     let device = SimDevice::with_options(SimOptions { capacity_bytes: 1024 * GIB, ..SimOptions::default() });
     let pool = Pool::simulated(&device, Config::default()).unwrap();
-    let _first = pool.allocate(20 * MIB, MAIN).unwrap();
+    // Most of the room is held, so that a miss looks for pages to move.
+    let _weights = pool.allocate(100 * GIB, MAIN).unwrap();
     clutter(&pool, &device, count);
+    device.set_other_process_bytes(1024 * GIB - pool.stats().reserved_bytes.all.current - 32 * GIB);
     let mut times: Vec<f64> = (0..MISSES)
         .map(|_| {
             pool.free(pool.allocate(KIB, MAIN).unwrap()).unwrap();
