@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::machine::{GRANULE_BYTES, code};
 use super::{Call, Contents, Machine, SimDevice, Status, named};
 use crate::device::error::{DeviceError, DeviceResult};
+use crate::device::host::HostAccess;
 use crate::device::interface::{Device, EventHandle, MemoryInfo, PageHandle};
 use crate::device::stream::Stream;
 
@@ -56,7 +57,7 @@ impl Device for SimDevice {
     }
 
     fn reserve(&self, bytes: u64) -> DeviceResult<u64> {
-        self.call(Call::Reserve, |machine| machine.reserve(self.ordinal, bytes, GRANULE_BYTES))
+        self.reserve_aligned(bytes, GRANULE_BYTES)
     }
 
     fn unreserve(&self, address: u64, bytes: u64) -> DeviceResult<()> {
