@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::front_ends::run_report::{Figures, Report};
-use crate::support::units::Bytes;
+use crate::support::units::{Bytes, waste};
 
 /// Paths inside `here` are shown relative to it.
 pub fn lines(reports: &[Report], here: &Path) -> Vec<String> {
@@ -34,7 +34,7 @@ pub fn lines(reports: &[Report], here: &Path) -> Vec<String> {
 }
 
 fn describe(&Figures { peak_live_bytes, peak_held_bytes, time_in_driver }: &Figures) -> String {
-    let waste = peak_held_bytes.saturating_sub(peak_live_bytes) as f64 / peak_live_bytes.max(1) as f64;
+    let waste = waste(peak_live_bytes, peak_held_bytes);
     format!(
         "peak live {}, peak held {}, waste {:.1}%, time in the driver {:.3} s",
         Bytes(peak_live_bytes),

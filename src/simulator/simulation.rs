@@ -9,7 +9,7 @@ use super::replay::{CAPACITY_BYTES_MAX, Outcome, Policy, ROOMY_BYTES, Setup, Sta
 use super::workload::Workload;
 use crate::allocators::config::Config;
 use crate::device::CallCosts;
-use crate::support::units::{Bytes, MIB};
+use crate::support::units::{Bytes, MIB, waste};
 
 /// A workload on a simulated device. Every allocator starts on it with an empty cache.
 #[derive(Clone, Debug)]
@@ -50,8 +50,7 @@ pub struct Score {
 impl Score {
     /// The share by which held memory exceeds live memory at their peaks; `None` if it does not fit.
     pub fn waste(&self) -> Option<f64> {
-        let idle_bytes = self.peak_reserved_bytes.saturating_sub(self.peak_live_bytes);
-        self.fits.then(|| idle_bytes as f64 / self.peak_live_bytes.max(1) as f64)
+        self.fits.then(|| waste(self.peak_live_bytes, self.peak_reserved_bytes))
     }
 }
 

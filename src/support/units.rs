@@ -10,6 +10,12 @@ pub const MIB: u64 = 1 << 20;
 /// 2^30 bytes.
 pub const GIB: u64 = 1 << 30;
 
+/// What is held beyond live memory, as a share of live memory.
+#[cfg(feature = "simulator")]
+pub fn waste(live_bytes: u64, held_bytes: u64) -> f64 {
+    held_bytes.saturating_sub(live_bytes) as f64 / live_bytes.max(1) as f64
+}
+
 /// Displays a byte count in binary units with two decimals, as PyTorch's messages do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bytes(pub u64);

@@ -6,7 +6,7 @@ use super::chart::Chart;
 use super::panels::{Panel, Report};
 use crate::diagnosis::explain::{Explanation, Site, Verdict, allocator_name};
 use crate::diagnosis::printable::printable;
-use crate::support::units::Bytes;
+use crate::support::units::{Bytes, waste};
 
 const OTHERS_SHOWN: usize = 64;
 const TEXT_CHARS_MAX: usize = 1000;
@@ -143,7 +143,7 @@ impl Report {
 
     fn outcome(&self, panel: &Panel) -> String {
         let (held, live) = (panel.trial.peak_reserved_bytes, panel.peak_live_bytes);
-        let waste = 100.0 * held.saturating_sub(live) as f64 / live.max(1) as f64;
+        let waste = 100.0 * waste(live, held);
         let rest = match panel.trial.driver_calls {
             _ if !panel.trial.fits => format!("{} needed", Bytes(live)),
             _ if self.panels.len() == 1 => format!("{} live", Bytes(live)),

@@ -5,7 +5,7 @@ use crate::allocators::interface::Allocator;
 use crate::device::SimCounters;
 use crate::simulator::pytorch::TieBreak;
 use crate::simulator::trace::BufferId;
-use crate::support::units::Bytes;
+use crate::support::units::{Bytes, waste};
 
 /// What a replay showed.
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ impl Outcome {
 
     /// The share by which `bytes` exceeds peak live memory.
     pub fn excess(&self, bytes: u64) -> f64 {
-        bytes.saturating_sub(self.peak_live_bytes) as f64 / self.peak_live_bytes.max(1) as f64
+        waste(self.peak_live_bytes, bytes)
     }
 }
 

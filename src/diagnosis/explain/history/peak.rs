@@ -3,7 +3,7 @@
 use super::case::Case;
 use crate::diagnosis::explain::advice::how_to_record;
 use crate::diagnosis::explain::judgement::{Judgement, Verdict};
-use crate::support::units::Bytes;
+use crate::support::units::{Bytes, waste};
 
 /// Idle memory is worth a remark from one part in this many of what is held.
 const NOTABLE_IDLE_DIVISOR: u64 = 10;
@@ -57,7 +57,7 @@ impl Case<'_> {
             format!("{live} peak live")
         } else if device.has_history() {
             self.look_at_layout(0);
-            let waste = 100.0 * excess.0 as f64 / live.0.max(1) as f64;
+            let waste = 100.0 * waste(live.0, held.0);
             format!("{held} peak held - {live} peak live = {excess} never needed ({waste:.1}% waste)")
         } else {
             self.look_at_layout(0);
