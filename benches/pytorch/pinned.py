@@ -5,11 +5,10 @@
 Each allocator gets a process, and they take turns, so that a busy machine slows both alike. They are forked with torch
 loaded, since the addresses of its code alone shift the times by some percent. Both run on cudapool's device allocator.
 The stand-in pins for free, so the total that was pinned is shown too: a GPU's driver charges by it. So are the
-driver's calls that pin or map memory, for each buffer, in the second half of a program.
+driver's calls that pin memory, for each buffer, in the second half of a program.
 """
 
 import collections
-import ctypes
 import os
 import random
 import time
@@ -52,9 +51,7 @@ TIMED = {
 
 
 def pinning_calls() -> int:
-    calls = ctypes.CDLL("libcuda.so.1").standin_calls
-    calls.restype = ctypes.c_uint64
-    return sum(map(calls, (b"cuMemHostAlloc", b"cuMemCreate", b"cuMemMap")))
+    return int(torch.cuda.host_memory_stats()["num_host_alloc"])
 
 
 def run_program(sizes: list[int], alive_max: int) -> tuple[float, float, float]:
