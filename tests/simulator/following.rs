@@ -6,7 +6,7 @@ use cudapool::simulator::trace::Trace;
 use cudapool::units::{GIB, MIB};
 
 use crate::pickling::{entry, segment, snapshot};
-use crate::{read, run, setup, small_snapshot};
+use crate::{project_file, read, run, setup, small_snapshot};
 
 fn as_recorded(trace: &Trace) -> Setup {
     Setup::as_recorded(trace).unwrap()
@@ -102,4 +102,13 @@ fn the_release_is_told_from_the_addresses() {
             assert_eq!((agreement.tie_break, agreement.allocations_matched), (tie_break, 3));
         }
     }
+}
+
+/// The run held 3,762 MiB, by the driver's count: a cache for each of two requests at once. Its 2,087 MiB of live
+/// memory would fit in one, and a cache for each of its 16 threads would take several times as much.
+#[test]
+fn a_replay_of_a_server_holds_what_its_threads_did() {
+    let trace = Trace::open(&project_file("traces/rust/candle_threads.pickle.gz")).unwrap();
+    let held_mib = run(&trace, &setup(Policy::Cudapool, "")).peak_reserved_bytes() / MIB;
+    assert!(held_mib.abs_diff(3762) < 3762 / 100, "{held_mib} MiB");
 }
