@@ -37,6 +37,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                     };
                     writeln!(out, "sizing!({name}({}) {sizes});", "_ ".repeat(skipped.parse()?))
                 }
+                _ if name.starts_with("cublas") && !name.starts_with("cublasSet") => {
+                    writeln!(out, "blas!({name});")
+                }
                 _ => writeln!(out, "computing!({name});"),
             }?;
         }

@@ -39,6 +39,17 @@ macro_rules! computing {
     )*};
 }
 
+/// The same in cuBLAS, where they take a handle first.
+macro_rules! blas {
+    ($name:ident) => {
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $name(handle: usize) -> u32 {
+            const EXECUTION_FAILED: u32 = 13;
+            crate::math::use_workspace_of(handle).map_or(EXECUTION_FAILED, |()| 0)
+        }
+    };
+}
+
 /// Questions about a workspace, to cuSOLVER or cuSPARSE, whose names are equally long.
 /// The answer is the argument after those that are skipped.
 macro_rules! sizing {

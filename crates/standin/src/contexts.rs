@@ -7,7 +7,7 @@ use crate::absent::is_lacking;
 use crate::card::{CARD, visible_cards};
 use crate::machine::{Status, code};
 use crate::nvml::give_text;
-use crate::process::{HAS_EXPORT, HAS_HOST_PAGES, HAS_RDMA, OPTIONS, with};
+use crate::process::{FABRIC, HAS_EXPORT, HAS_HOST_PAGES, HAS_RDMA, OPTIONS, with};
 use crate::{TOKEN, callbacks, give, memory_pool};
 
 pub const CUDA_VERSION: i32 = 13000;
@@ -88,6 +88,7 @@ pub fn attribute(number: u32) -> i32 {
         103 => (*HAS_EXPORT).into(),          // pages that another process can open
         106 => blocks,                        // blocks of a multiprocessor
         110 => (*HAS_RDMA).into(),            // pages that a network card can register
+        128 => (*FABRIC > 0).into(),          // pages that another node can open
         134 => -1,                            // the host's NUMA node: there is no NUMA
         141 => (*HAS_HOST_PAGES).into(),      // pages on the host
         _ => 0,

@@ -40,7 +40,11 @@ thread_local!(static THREAD_MODE: Cell<usize> = const { Cell::new(0) });
 
 /// Queues one operation. It runs now or, if the stream is capturing, at each launch of the graph.
 pub fn enqueue(stream: usize, work: impl Fn() -> Status + Send + Sync + 'static) -> Status {
-    submit(stream)?;
+    submit(stream).and_then(|_| run_or_capture(stream, work))
+}
+
+/// The same, for work that takes no time.
+pub fn run_or_capture(stream: usize, work: impl Fn() -> Status + Send + Sync + 'static) -> Status {
     let mut captures = CAPTURES.lock().unwrap();
     if !captures.is_empty()
         && let Some(graph) = capture_id(stream)?.and_then(|id| captures.get_mut(&id))

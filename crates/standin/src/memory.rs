@@ -8,9 +8,9 @@ use crate::card::CARD;
 use crate::contexts::{current, current_or_first, ordinal};
 use crate::graphs::refuse_in_capture;
 use crate::machine::{GRANULE_BYTES, Status, code};
-use crate::process::{HAS_RDMA, RDMA_PAGES, memory_call, with};
+use crate::process::{FABRIC, HAS_RDMA, NOT_PERMITTED, RDMA_PAGES, memory_call, with};
 use crate::shared_card::taking_turns;
-use crate::sharing::{BY_DESCRIPTOR, EXPORTABLE};
+use crate::sharing::{BY_DESCRIPTOR, BY_FABRIC, HANDLE_TYPES};
 use crate::{callbacks, give, journal};
 
 const PINNED: u32 = 1;
@@ -95,6 +95,17 @@ export! {
         let mapping = with(|machine| machine.mapping_at(address)).ok_or(code::INVALID_VALUE)?;
         give(start, mapping.0).and(give(bytes, mapping.1))
     }
+    // Launchers ask this of every tensor, so one with no memory behind it fails the launch.
+    fn cuPointerGetAttribute(value: *mut u64, number: u32, address: u64) {
+        let (start, bytes, device) = with(|machine| machine.mapping_at(address)).ok_or(code::INVALID_VALUE)?;
+        match number {
+            3 => give(value, address),
+            9 => give(value.cast(), device as i32),
+            11 => give(value, start),
+            12 => give(value, bytes),
+            _ => Err(code::INVALID_VALUE),
+        }
+    }
 
     fn cuMemGetAllocationGranularity(bytes: *mut u64, properties: &PageProperties, _option: u32) {
         require(properties.location.is_host()).or(properties.location.device().map(drop))?;
@@ -109,8 +120,10 @@ export! {
     }
     fn cuMemCreate(page: *mut u64, bytes: u64, properties: &PageProperties, flags: u64) {
         require(properties.kind == PINNED && flags == 0 && (properties.is_for_rdma == 0 || *HAS_RDMA))?;
-        if properties.handle_types & !BY_DESCRIPTOR != 0 {
-            return Err(code::NOT_SUPPORTED);
+        match (properties.handle_types & !BY_DESCRIPTOR, *FABRIC) {
+            (0, _) | (BY_FABRIC, 2) => {}
+            (BY_FABRIC, 1) => return Err(NOT_PERMITTED),
+            _ => return Err(code::NOT_SUPPORTED),
         }
         if properties.location.is_host() {
             return give(page, memory_call(|machine| machine.create_host_page(current_or_first(), bytes))?);
@@ -118,14 +131,12 @@ export! {
         RDMA_PAGES.fetch_add(properties.is_for_rdma.into(), Relaxed);
         let device = properties.location.device()?;
         *page = memory_call(|machine| machine.create_page(device, bytes))?;
-        if properties.handle_types == BY_DESCRIPTOR {
-            EXPORTABLE.lock().unwrap().insert(*page);
-        }
+        HANDLE_TYPES.lock().unwrap().insert(*page, properties.handle_types);
         Ok(())
     }
     fn cuMemRelease(page: u64) {
         memory_call(|machine| machine.release_page(current_or_first(), page))?;
-        EXPORTABLE.lock().unwrap().remove(&page);
+        HANDLE_TYPES.lock().unwrap().remove(&page);
         Ok(())
     }
     fn cuMemMap(address: u64, bytes: u64, offset: u64, page: u64, flags: u64) {

@@ -10,7 +10,7 @@ use crate::host_pages::HostPages;
 use crate::machine::{Machine, SimOptions, Status, code};
 
 const NOT_INITIALIZED: u32 = 3;
-const NOT_PERMITTED: u32 = 800;
+pub const NOT_PERMITTED: u32 = 800;
 const VIOLATIONS_PRINTED: usize = 5;
 
 pub static NANOS_IN_MEMORY_CALLS: AtomicU64 = AtomicU64::new(0);
@@ -20,6 +20,8 @@ pub static REFUSED_CALLS: AtomicU64 = AtomicU64::new(0);
 pub static HAS_RDMA: LazyLock<bool> = LazyLock::new(|| setting("STANDIN_RDMA", 0) != 0);
 pub static HAS_HOST_PAGES: LazyLock<bool> = LazyLock::new(|| setting("STANDIN_HOST_PAGES", 1) != 0);
 pub static HAS_EXPORT: LazyLock<bool> = LazyLock::new(|| setting("STANDIN_EXPORT", 0) != 0);
+/// 1: the device claims fabric handles, as an H100 does. 2: it also has the IMEX channel that they need.
+pub static FABRIC: LazyLock<u64> = LazyLock::new(|| setting("STANDIN_FABRIC", 0));
 /// Pages created with `gpuDirectRDMACapable`.
 pub static RDMA_PAGES: AtomicU64 = AtomicU64::new(0);
 static IS_STARTED: AtomicBool = AtomicBool::new(false);

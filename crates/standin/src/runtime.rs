@@ -1,6 +1,7 @@
 //! The part of the CUDA 12 and 13 runtimes that PyTorch needs. Its error codes and handles are the driver's.
 
 use std::ffi::{c_char, c_void};
+use std::sync::LazyLock;
 
 use crate::callbacks::*;
 use crate::card::CARD;
@@ -28,6 +29,19 @@ const DEVICE_PROPERTIES_BYTES_IN_CUDA_12: usize = 1032;
 const UUID_OFFSET: usize = 256;
 const TOTAL_MEMORY_OFFSET: usize = 288;
 
+/// NVIDIA's runtime is a library of its own, which opens the driver and gets each function from `cuGetProcAddress`.
+static MEM_ALLOC: LazyLock<unsafe extern "C" fn(*mut u64, u64) -> u32> = LazyLock::new(|| {
+    type GetProcAddress = unsafe extern "C" fn(*const c_char, *mut *mut c_void, i32, u64, *mut u32) -> u32;
+    let mut function = std::ptr::null_mut();
+    // SAFETY: these are the signatures of the two functions, which this library has.
+    unsafe {
+        let find =
+            std::mem::transmute::<*mut c_void, GetProcAddress>(find_function(c"cuGetProcAddress".as_ptr()));
+        find(c"cuMemAlloc".as_ptr(), &mut function, CUDA_VERSION, 0, std::ptr::null_mut());
+        std::mem::transmute::<*mut c_void, unsafe extern "C" fn(*mut u64, u64) -> u32>(function)
+    }
+});
+
 #[repr(C)]
 pub struct Dimensions([u32; 3]);
 
@@ -52,7 +66,7 @@ forward! {
     cudaDeviceEnablePeerAccess(peer: i32, flags: u32) => cuCtxEnablePeerAccess(context_of(peer as usize), flags);
 
     cudaMemGetInfo(free: *mut u64, total: *mut u64) => cuMemGetInfo_v2(free, total);
-    cudaMalloc(address: *mut u64, bytes: u64) => if bytes == 0 { *address = 0; 0 } else { cuMemAlloc_v2(address, bytes) };
+    cudaMalloc(address: *mut u64, bytes: u64) => if bytes == 0 { *address = 0; 0 } else { MEM_ALLOC(address, bytes) };
     cudaFree(address: u64) => if with(|machine| machine.is_pinned(address)) { cuMemFreeHost(address) } else { cuMemFree_v2(address) };
     cudaMallocAsync(address: *mut u64, bytes: u64, stream: usize) => cuMemAllocAsync(address, bytes, stream);
     cudaFreeAsync(address: u64, stream: usize) => cuMemFreeAsync(address, stream);

@@ -3,7 +3,7 @@
 //! Both name a stretch of the owner's memory file, which the other process maps too. Each process has a machine of
 //! its own, so opened memory counts against the device there as well.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, IntoRawFd};
@@ -16,9 +16,10 @@ use crate::machine::{Span, Status, Store, code};
 use crate::process::with;
 
 pub const BY_DESCRIPTOR: u32 = 1;
+pub const BY_FABRIC: u32 = 8;
 
-/// The pages that were created for export.
-pub static EXPORTABLE: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+/// The kinds of export that each page was created for.
+pub static HANDLE_TYPES: Mutex<BTreeMap<u64, u32>> = Mutex::new(BTreeMap::new());
 
 #[repr(C)]
 #[derive(Default)]
@@ -69,16 +70,25 @@ export! {
     }
 
     fn cuMemExportToShareableHandle(descriptor: *mut i32, page: u64, kind: u32, _flags: u64) {
-        let is_exportable = kind == BY_DESCRIPTOR && EXPORTABLE.lock().unwrap().contains(&page);
+        let is_exportable = HANDLE_TYPES.lock().unwrap().get(&page).is_some_and(|kinds| kinds & kind != 0);
         let bytes = with(|machine| machine.page_bytes(page)).filter(|_| is_exportable).ok_or(code::INVALID_VALUE)?;
+        if kind == BY_FABRIC {
+            descriptor.cast::<IpcHandle>().write_unaligned(IpcHandle::to(Span { start: page, bytes }));
+            return Ok(());
+        }
         let note = Some(libc::memfd_create(c"page".as_ptr(), libc::MFD_CLOEXEC)).filter(|&note| note >= 0);
         let note = File::from_raw_fd(note.ok_or(code::UNKNOWN)?);
         note.write_all_at(IpcHandle::to(Span { start: page, bytes }).as_bytes(), 0).map_err(|_| code::UNKNOWN)?;
         give(descriptor, note.into_raw_fd())
     }
-    fn cuMemImportFromShareableHandle(page: *mut u64, descriptor: usize, _kind: u32) {
-        let (note, mut handle) = (ManuallyDrop::new(File::from_raw_fd(descriptor as i32)), IpcHandle::default());
-        note.read_exact_at(handle.as_bytes(), 0).map_err(|_| code::INVALID_VALUE)?;
+    fn cuMemImportFromShareableHandle(page: *mut u64, descriptor: usize, kind: u32) {
+        let mut handle = IpcHandle::default();
+        if kind == BY_FABRIC {
+            handle = (descriptor as *const IpcHandle).read_unaligned();
+        } else {
+            let note = ManuallyDrop::new(File::from_raw_fd(descriptor as i32));
+            note.read_exact_at(handle.as_bytes(), 0).map_err(|_| code::INVALID_VALUE)?;
+        }
         let file = handle.open_file()?;
         with(|machine| {
             *page = machine.create_page(current_or_first(), handle.bytes)?;

@@ -2,12 +2,9 @@
 
 use crate::contexts::current;
 use crate::graphs::enqueue;
-use crate::machine::code;
-use crate::process::with;
 use crate::{TOKEN, give};
 
 const MAX_THREADS_PER_BLOCK: u32 = 0;
-const DEVICE_POINTER: u32 = 3;
 
 export! {
     fn cuModuleLoad(module: *mut usize) { current().and_then(|_| give(module, TOKEN)) }
@@ -19,11 +16,6 @@ export! {
     fn cuFuncSetCacheConfig() { Ok(()) }
     fn cuCtxGetLimit(value: *mut usize) { give(value, 0) }
     fn cuCtxSetLimit() { Ok(()) }
-    // Launchers ask this of every tensor, so one with no memory behind it fails the launch.
-    fn cuPointerGetAttribute(value: *mut u64, number: u32, address: u64) {
-        let mapping = with(|machine| machine.mapping_at(address)).filter(|_| number == DEVICE_POINTER);
-        mapping.ok_or(code::INVALID_VALUE).and_then(|_| give(value, address))
-    }
     // The fifth word of `CUlaunchConfig` is the stream.
     fn cuLaunchKernelEx(configuration: &[usize; 5]) { enqueue(configuration[4], || Ok(())) }
 }
