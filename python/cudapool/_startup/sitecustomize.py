@@ -62,4 +62,5 @@ def _run_shadowed_sitecustomize() -> None:
 sys.meta_path.insert(0, _InstallAfterImport())
 if _IS_DRY_RUN and sys.version_info >= (3, 10):
     importlib.import_module("cudapool._dry_run.network").install()
+    importlib.import_module("cudapool._dry_run.by_path").install()
 _run_shadowed_sitecustomize()
