@@ -258,7 +258,8 @@ enum cudapool_status cudapool_region_end(void);
 // blocks keep their addresses and may be freed, but no work may use them until cudapool_wake.
 //
 // None sleeps if a name is unknown, a thread is inside one, part of one is pinned with cudapool_pin, a graph is being
-// captured, or the host has no room for a backup.
+// captured, the host has no room for a backup, or NCCL is loaded and NCCL_GRAPH_REGISTER is not 0. A backup stays
+// pinned for the next sleep, until cudapool_host_empty_cache.
 enum cudapool_status cudapool_sleep(const char *const *names,
                                     size_t count);
 

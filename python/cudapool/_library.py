@@ -70,7 +70,6 @@ class Settings(ctypes.Structure):
         ("max_split_size", c_size_t),
         ("garbage_collection_threshold", c_double),
         ("expandable_segments", ctypes.c_bool),
-        ("is_expandable_by_request", ctypes.c_bool),
         ("record_max_entries", c_uint64),
         ("roundup_power2_divisions", ctypes.c_uint32 * 16),
     ]
@@ -100,6 +99,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cudapool_malloc": (c_size_t, c_size_t, c_int, c_void_p),
     "cudapool_internal_free_for_cupy": (None, c_void_p, c_void_p, c_int),
     "cudapool_empty_cache": (c_int,),
+    "cudapool_host_empty_cache": (c_int,),
     "cudapool_internal_scope_open": (c_int, c_int, c_char_p, POINTER(c_void_p)),
     "cudapool_internal_scope_finish": (c_int, POINTER(c_void_p), POINTER(ScopeFigures), TextSink, c_void_p),
 }

@@ -2,9 +2,12 @@
 
 import contextlib
 import ctypes
+import functools
 import sys
+import traceback
 import types
 from collections.abc import Callable
+from typing import Any
 
 from cudapool import _library
 from cudapool._memory import _device_or_current
@@ -65,6 +68,32 @@ def wake(*names: str) -> None:
     if status == _library.OUT_OF_MEMORY:
         _raise_out_of_memory(_library.load().cudapool_last_error().decode())
     _library.check(status)
+
+
+def follow_pytorch(compiled: ctypes.CDLL) -> None:
+    """Keeps the graphs of torch.compile out of the regions, and lets PyTorch's pinned cache take backups with it."""
+    import torch
+
+    begin_capture = torch.cuda.CUDAGraph.capture_begin
+
+    @functools.wraps(begin_capture)
+    def begin_and_say_whose(*arguments: Any, **options: Any) -> None:
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+        try:
+            compiled.cudapool_torch_note_capture_for_pytorch("torch._inductor.cudagraph_trees" in modules)
+            begin_capture(*arguments, **options)
+        finally:
+            compiled.cudapool_torch_note_capture_for_pytorch(False)
+
+    torch.cuda.CUDAGraph.capture_begin = begin_and_say_whose  # type: ignore[method-assign]
+
+    def empty_both(empty_pytorchs: Callable[[], None]) -> None:
+        empty_pytorchs()
+        _library.check(_library.load().cudapool_host_empty_cache())
+
+    for name in ("_host_emptyCache", "_accelerator_emptyHostCache"):
+        if hasattr(torch._C, name):
+            setattr(torch._C, name, functools.partial(empty_both, getattr(torch._C, name)))
 
 
 def _raise_out_of_memory(message: str) -> None:

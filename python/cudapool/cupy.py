@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 
-from cudapool import _library, _memory, _record
+from cudapool import _frameworks, _library, _memory, _record
 
 __all__ = ["install"]
 
@@ -20,6 +20,7 @@ def install() -> None:
     cupy.cuda.set_allocator(_allocate)
     _memory.current_device_getters.append(_current_device)
     cupy.get_default_memory_pool().free_all_blocks()
+    _frameworks.keep_nccl_from_registering_graphs()
     _follow_peer_access()
 
 

@@ -121,3 +121,17 @@ def test_nccl_is_shown_a_region_as_pages_and_so_does_not_register_it(as_nccl):
     torch.cuda.empty_cache()
     assert [action for action, *_ in heard] == [SEGMENT_MAP, ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_UNMAP]
     assert segment["is_expandable"] and segment["segment_pool_id"] == (0, 0)
+
+
+@pytest.mark.parametrize("settings", ["", "expandable_segments:False"])
+@in_own_process()
+def test_a_new_nccl_group_finds_nothing_that_sleeps(as_nccl, settings):
+    set_settings(settings)
+    outside = block(32 * MIB)
+    with cudapool.region("engine"):
+        weights = block(32 * MIB)
+        with torch.cuda.graph(_graph := torch.cuda.CUDAGraph()):
+            output = block(32 * MIB).zero_()
+    find = ctypes.CDLL(as_nccl).registration_counter
+    is_shown = [find(c_size_t(segment_of(it)["address"])) != -1 for it in (outside, weights, output)]
+    assert is_shown == [True, False, False]

@@ -7,8 +7,8 @@ import re
 
 import pytest
 import torch
-from support import MIB, MOST, ROOT, block, driver, in_own_process, interrupt_often, needs_torch
-from test_sharing import marked, send_and_check
+from support import MIB, MOST, ROOT, block, calls_of, driver, in_own_process, interrupt_often, needs_torch, violations
+from test_sharing import marked, reopened, send_and_check
 from torch.multiprocessing.reductions import reduce_tensor
 
 import cudapool
@@ -43,6 +43,7 @@ def regions(pool):
     yield
     gc.collect()
     cudapool.wake()
+    torch._C._host_emptyCache()
 
 
 @in_own_process()
@@ -82,6 +83,98 @@ def test_a_graph_sleeps_with_its_region_and_replays_afterwards(regions):
     cudapool.wake("engine")
     graph.replay()
     assert output.tolist() == [1, 2]
+
+
+def sleeping_sizes():
+    """Of the live blocks that have no memory behind them."""
+    blocks = [it for segment in torch.cuda.memory_snapshot() for it in segment["blocks"]]
+    is_asleep = lambda it: driver.cuMemGetAddressRange_v2(None, None, ctypes.c_size_t(it["address"]))
+    return sorted(it["requested_size"] for it in blocks if it["state"] == "active_allocated" and is_asleep(it))
+
+
+@in_own_process()
+def test_nothing_of_pytorchs_own_sleeps():
+    trainer, batch = torch.nn.Linear(256, 256, device="cuda"), torch.empty(8, 256, device="cuda")
+
+    def step():
+        return torch.nn.functional.dropout(trainer(batch) @ trainer.weight).sum()
+
+    trainer.weight.grad, trainer.bias.grad = torch.empty_like(trainer.weight), torch.empty_like(trainer.bias)
+    with cudapool.region("rollout"):
+        step()
+        with torch.cuda.graph(rollout := torch.cuda.CUDAGraph()):
+            step().backward()
+            output = block(3 * MIB)
+    cudapool.sleep("rollout")
+    assert sleeping_sizes() == [output.numel()]
+    step().backward()
+    with torch.cuda.graph(other := torch.cuda.CUDAGraph()):
+        step().backward()
+    other.replay()
+    cudapool.wake("rollout")
+    rollout.replay()
+    trainer.cpu()
+    del rollout, other, output
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} <= {(0, 0)}
+
+
+@in_own_process()
+def test_the_stand_in_refuses_a_workspace_that_sleeps():
+    with cudapool.region("asleep"):
+        workspace = block(4 * MIB)
+    handle = ctypes.c_void_p()
+    driver.cublasCreate_v2(ctypes.byref(handle))
+    driver.cublasSetWorkspace_v2(handle, ctypes.c_void_p(workspace.data_ptr()), ctypes.c_size_t(4 * MIB))
+    assert driver.cublasGemmEx(handle) == 0
+    cudapool.sleep()
+    assert driver.cublasGemmEx(handle) != 0 and len(violations()) == 1
+    os._exit(0)
+
+
+@in_own_process()
+def test_the_graphs_of_torch_compile_stay_awake():
+    rollout, trainer = (torch.compile(step, backend="cudagraphs") for step in (lambda x: x + 1, lambda x: x * 2))
+    source = torch.empty(MIB, device="cuda")
+    with cudapool.region("rollout"), torch.no_grad():
+        for _ in range(3):
+            rollout(source)
+    cudapool.sleep("rollout")
+    with torch.no_grad():
+        results = [trainer(source)[:1].cpu() for _ in range(3)]
+    assert len(results) == 3 and sleeping_sizes() == []
+
+
+def test_a_capture_into_a_pool_that_sleeps_is_refused(regions):
+    with cudapool.region("engine"), torch.cuda.graph(first := torch.cuda.CUDAGraph()):
+        _output = block(MIB).zero_()
+    cudapool.sleep("engine")
+    with pytest.raises(RuntimeError, match="pool sleeps with a region"), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.CUDAGraph().capture_begin(first.pool())
+
+
+def test_a_backup_is_pinned_once_and_goes_with_the_pinned_cache(regions):
+    torch._C._host_emptyCache()
+    with cudapool.region("policy"):
+        weights = marked(40 * MIB)
+    pinnings = calls_of("cuMemHostAlloc")
+    for step in range(3):
+        weights[:1] = torch.tensor([step], dtype=torch.uint8)
+        cudapool.sleep("policy")
+        cudapool.wake("policy")
+        assert weights[:3].tolist() == [step, 2, 3]
+    assert calls_of("cuMemHostAlloc") == pinnings + 1
+    torch._C._host_emptyCache()
+    assert driver.standin_host_bytes() == 0
+
+
+@in_own_process(NCCL_GRAPH_REGISTER="1")
+def test_a_sleep_is_refused_if_nccl_may_register_graphs():
+    with cudapool.region("weights"):
+        _weights = block(MIB)
+    with pytest.raises(RuntimeError, match="NCCL_GRAPH_REGISTER=0"):
+        cudapool.sleep()
 
 
 def test_a_wake_without_room_is_the_usual_error_and_can_be_retried(regions):
@@ -132,6 +225,16 @@ def test_a_shared_tensor_keeps_its_region_awake(regions):
     gc.collect()
     torch.cuda.ipc_collect()
     cudapool.sleep()
+
+
+@in_own_process()
+def test_pages_of_several_sizes_go_only_to_receivers_that_have_cudapool():
+    with cudapool.region("weights"):
+        tensors = [marked(size * MIB) for size in (640, 12, 100)]
+    with pytest.raises(RuntimeError, match="pages differ in size.* CUDAPOOL_IN_RECEIVERS=1"):
+        reduce_tensor(tensors[2])
+    os.environ["CUDAPOOL_IN_RECEIVERS"] = "1"
+    assert reopened(tensors[2])()[-3:].tolist() == [4, 5, 6]
 
 
 @in_own_process(CUDAPOOL_ALLOC_CONF="spill_mb:1024")

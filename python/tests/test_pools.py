@@ -261,7 +261,6 @@ def test_the_graphs_of_a_rank_can_be_exported():
 def test_private_memory_has_ipc_handles_by_default():
     tensors, *_owners = tensors_of_a_graph_and_a_pool()
     assert all(map(has_ipc_handle, tensors)) and not has_ipc_handle(block(MIB))
-    assert "expandable" not in torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
 
 
 @in_own_process(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")

@@ -101,7 +101,29 @@ def test_a_sent_tensor_that_its_receiver_has_dropped_is_reused_before_the_pool_g
     assert torch.cuda.max_memory_reserved() < 1.1 * size and torch.cuda.memory_stats()["num_ooms"] == 0
 
 
+def test_a_tensor_of_more_pages_than_the_soft_limit_on_files_reaches_stock_pytorch():
+    requests, done = processes.Queue(), processes.Event()
+    sender = start_process(send_beyond_the_soft_limit, requests, done)
+    finish(start_process(read_and_answer, requests, uses_cudapool=False))
+    done.set()
+    finish(sender)
+
+
+def send_beyond_the_soft_limit(requests, done):
+    tensor = marked(MOST)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_descriptors() + 40, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    requests.put([tensor])
+    done.wait(60)
+
+
 @in_own_process()
+def test_beyond_the_hard_limit_on_files_the_sender_is_told_the_cure():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_descriptors() + 40,) * 2)
+    with pytest.raises(RuntimeError, match="ulimit -Hn.* use_mem_pool"):
+        reduce_tensor(marked(MOST))
+
+
+@in_own_process(CUDAPOOL_IN_RECEIVERS="1")
 def test_more_pages_can_be_shared_than_files_can_be_open():
     tensors = [marked(MIB) for _ in range(300)]
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_descriptors() + 100,) * 2)

@@ -13,7 +13,7 @@ mod stream;
 
 pub(crate) use cuda::{Answers, driver, raw_stream};
 #[cfg(feature = "unstable")]
-pub use cuda::{CudaDevice, sparing_captures};
+pub use cuda::{CudaDevice, SegmentCalls, sparing_captures};
 #[cfg(not(feature = "unstable"))]
 pub(crate) use cuda::{CudaDevice, sparing_captures};
 pub use error::{DeviceError, DeviceResult};

@@ -109,6 +109,7 @@ fn first_use(device: usize) -> Result<&'static dyn FrameworkAllocator> {
         Box::leak(Box::new(Arc::from(create(device, config.without_tools())?)));
     #[cfg(target_os = "linux")]
     super::channel::job::note_device(device, &**plain);
+    plain.add_observer(super::awake::observer(device))?;
     let allocator = diagnostics::install(device, plain, &config)?;
     if let Some(period) = config.idle_release.flatten() {
         super::idle::release_when_idle(&**plain, period, || 0);

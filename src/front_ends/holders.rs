@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustc_hash::FxHashMap;
 
+use super::awake::{self, sleeps_at};
 use super::global::global;
-use super::regions::{sleeping_bytes, sleeps_at};
 use super::service::DEVICES_MAX;
 use crate::allocators::error::OutOfMemory;
 use crate::allocators::interface::BlockState;
@@ -20,7 +20,7 @@ pub(super) fn name_in(failure: &mut OutOfMemory) {
     let (device, Ok(allocator)) = (failure.device, global(failure.device)) else { return };
     SPILL_WAS_FULL[device].fetch_or(failure.holders.full_spill_bytes.is_some(), Ordering::Relaxed);
     let (mut counts, mut live_asleep_bytes) = (FxHashMap::<u64, u64>::default(), 0);
-    let asleep_bytes = sleeping_bytes(device);
+    let asleep_bytes = awake::figures(device).sleeping_bytes;
     for segment in allocator.snapshot().segments {
         let live = segment.blocks.iter().filter(|block| block.state == BlockState::Allocated);
         if asleep_bytes > 0 && sleeps_at(device, segment.address) {

@@ -74,9 +74,10 @@ pub fn owner(address: u64) -> Result<&'static HostPool> {
 }
 
 /// Gives the idle memory of the pool behind [`PinnedBuffer`](crate::PinnedBuffer) back, waiting for copies if need be.
+/// The backups of [regions](crate::region) that are awake go too.
 ///
 /// # Errors
 /// If the driver fails.
 pub fn empty_pinned_cache() -> Result<()> {
-    existing()?.map_or(Ok(()), HostPool::empty_cache)
+    existing()?.map_or(Ok(()), HostPool::empty_cache).and(super::regions::drop_spare_backups())
 }

@@ -4,6 +4,7 @@
 //! `cudapool run` are built on the public part of this module, which a Rust program has no need of. It changes with
 //! them, in any release.
 
+mod awake;
 pub(crate) mod buffer;
 #[cfg(target_os = "linux")]
 pub mod channel;
@@ -16,6 +17,8 @@ pub mod host;
 mod idle;
 #[cfg(unix)]
 pub mod interpose;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub mod outsiders;
 pub mod record_path;
 pub mod recordings;
 pub mod regions;
@@ -27,6 +30,9 @@ pub mod streamless;
 
 pub use foreign::{guard, print};
 pub use idle::note_foreign_source;
+
+/// `1` says that every process which is sent a tensor uses cudapool. `cudapool run` sets it.
+pub const RECEIVERS_VARIABLE: &str = "CUDAPOOL_IN_RECEIVERS";
 
 /// Adds to an out-of-memory error what holds the memory, here and in the user's other processes. Each front end does
 /// it on its own path of failure, since a wrapper around the allocator would slow every success.

@@ -22,18 +22,30 @@ const FORGOTTEN_ON_CHANGE: [&str; 4] = [
 pub struct Setup {
     /// `None` while the environment decides. It is read late, since scripts set variables after imports.
     chosen: Option<Config>,
+    /// Whether the settings said `expandable_segments:True` before their first change.
+    began_expandable: Option<bool>,
+    /// Whether ordinary memory lies in plain segments unless the user says otherwise.
+    pub prefers_plain_segments: bool,
     observer_makers: Vec<ObserverMaker>,
 }
 
 impl Setup {
     pub(super) const fn new() -> Self {
-        Self { chosen: None, observer_makers: Vec::new() }
+        Self {
+            chosen: None,
+            began_expandable: None,
+            prefers_plain_segments: false,
+            observer_makers: Vec::new(),
+        }
     }
 
     /// The user's settings, with what `cudapool run` asks for.
     pub(super) fn config(&self) -> Result<Config> {
         let mut config = self.users_config()?;
         config.record |= record_path::is_asked_for_by_run();
+        if self.prefers_plain_segments {
+            config.expandable_segments.get_or_insert(false);
+        }
         Ok(config)
     }
 
@@ -49,6 +61,9 @@ impl Setup {
     }
 
     /// Takes a settings string as PyTorch does while running. A bad one changes nothing.
+    ///
+    /// Frameworks are told that expandable segments are on, and turn them off and on again around memory that they
+    /// export. That `True` only restores the default, so that their graphs keep IPC handles.
     pub fn apply(&mut self, text: &str) -> Result<()> {
         let before = self.users_config()?;
         let (old, new) = (Settings::from(&before), text.parse::<Settings>()?);
@@ -57,7 +72,12 @@ impl Setup {
             .chain(new.entries())
             .map(|setting| format!("{}:{}", setting.option.key, setting.value))
             .collect();
-        self.chosen = Some(Config { no_caching: before.no_caching, ..pairs.join(",").parse()? });
+        let mut after = Config { no_caching: before.no_caching, ..pairs.join(",").parse()? };
+        let was_asked_for = *self.began_expandable.get_or_insert(before.expandable_segments == Some(true));
+        if after.expandable_segments == Some(true) && !was_asked_for && !self.prefers_plain_segments {
+            after.expandable_segments = None;
+        }
+        self.chosen = Some(after);
         Ok(())
     }
 
@@ -89,5 +109,14 @@ mod tests {
         assert!(setup.apply("expandable_segments:False,max_split_size_mb:2").is_err());
         let expected = "expandable_segments:True,garbage_collection_threshold:0.5,move_pages:False";
         assert_eq!(setup.config().unwrap().to_string(), expected);
+    }
+
+    #[test]
+    fn expandable_segments_that_go_off_and_on_again_are_as_they_began() {
+        for at_start in ["", "expandable_segments:True"] {
+            let mut setup = setup(at_start);
+            setup.apply("expandable_segments:False").and(setup.apply("expandable_segments:True")).unwrap();
+            assert_eq!(setup.config().unwrap().to_string(), at_start);
+        }
     }
 }

@@ -172,6 +172,31 @@ fn pages_can_be_registered_for_rdma_unless_a_trial_page_fails() {
     });
 }
 
+/// Which of a file descriptor and a fabric handle a page can be exported as.
+fn kinds_of_export() -> [bool; 2] {
+    let pool = pool(0, "");
+    let address = pool.allocate(64 * MIB, Stream::LEGACY).unwrap().address();
+    let (page, mut handle) = (pool.pages_of(address..address + 1)[0].handle, [0_u8; 64]);
+    type Export = extern "C" fn(*mut [u8; 64], u64, u32, u64) -> u32;
+    // SAFETY: this is its type in cuda.h, where no handle has more than 64 bytes.
+    let export = unsafe { standin::function::<Export>(c"cuMemExportToShareableHandle") };
+    [1, 8].map(|kind| export(&mut handle, page.0, kind, 0) == 0)
+}
+
+#[test]
+fn pages_have_fabric_handles_where_the_driver_grants_them() {
+    standin::run(&[("STANDIN_EXPORT", "1"), ("STANDIN_FABRIC", "2")], || {
+        assert_eq!(kinds_of_export(), [true, true])
+    });
+}
+
+#[test]
+fn a_device_that_only_claims_fabric_handles_still_has_descriptors() {
+    standin::run(&[("STANDIN_EXPORT", "1"), ("STANDIN_FABRIC", "1")], || {
+        assert_eq!(kinds_of_export(), [true, false])
+    });
+}
+
 #[test]
 fn a_capture_in_global_mode_does_not_stop_allocation_and_the_threads_mode_is_put_back() {
     standin::run(&[], || {

@@ -67,9 +67,25 @@ fn memory_goes_and_comes_back_with_the_contents_that_were_backed_up() {
         rig.pool.free(rig.pool.allocate(900 * MIB, Stream::LEGACY).unwrap()).unwrap();
         for _twice in 0..2 {
             rig.regions.wake(&[]).unwrap();
-            assert_eq!((rig.regions.sleeping_bytes(0), rig.device.counters().host_bytes), (0, 0));
+            assert_eq!((rig.regions.sleeping_bytes(0), rig.device.counters().host_bytes), (0, 300 * MIB));
         }
+        rig.regions.drop_spare_backups().unwrap();
+        assert_eq!(rig.device.counters().host_bytes, 0);
         assert!(rig.holds(&weights, "weights") && !rig.holds(&cache, "cache"));
+    });
+}
+
+#[test]
+fn a_kept_backup_grows_with_its_region_and_gives_way_to_another() {
+    with_rig(GIB, |rig| {
+        rig.device.set_host_limit(300 * MIB);
+        let mut blocks = Vec::new();
+        for (name, mib, pinned_mib) in [("first", 100, 100), ("first", 150, 250), ("second", 200, 200)] {
+            blocks.push((rig.block(name, true, mib * MIB), name));
+            rig.regions.sleep(&[name]).and(rig.regions.wake(&[name])).unwrap();
+            assert_eq!(rig.device.counters().host_bytes, pinned_mib * MIB);
+        }
+        assert!(blocks.iter().all(|(block, name)| rig.holds(block, name)));
     });
 }
 

@@ -9,11 +9,13 @@
 #include <atomic>
 
 #include "blocks.hpp"
+#include "callers.hpp"
 #include "glue.hpp"
 #include "history.hpp"
 #include "host.hpp"
 #include "pools.hpp"
 #include "reports.hpp"
+#include "segments.hpp"
 #include "settings.hpp"
 #include "sharing.hpp"
 #include "uncached.hpp"
@@ -113,16 +115,16 @@ class Allocator final : public CUDAAllocator {
   void resetAccumulatedStats(DeviceIndex device) override { check(cudapool_reset_totals(valid(device))); }
   void resetPeakStats(DeviceIndex device) override { check(cudapool_reset_peaks(valid(device))); }
 
-  torch_alloc::SnapshotInfo snapshot(MempoolId_t pool) { return snapshot(pool, true); }
+  torch_alloc::SnapshotInfo snapshot(MempoolId_t pool) { return snapshot_for(__builtin_return_address(0), pool, true); }
 
   torch_alloc::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) {
-    return SnapshotBuilder::build(device_count_, pool, include_traces);
+    return snapshot_for(__builtin_return_address(0), pool, include_traces);
   }
 
 #if CUDAPOOL_TORCH_MINOR >= 10
   std::vector<torch_alloc::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
     std::vector<torch_alloc::StreamSegmentSize> sizes;
-    for (const auto& segment : snapshot({0, 0}, false).segments) {
+    for (const auto& segment : segments_of({0, 0})) {
       if (segment.device != device || !segment.is_expandable) continue;
       sizes.emplace_back(static_cast<cudaStream_t>(segment.stream), !segment.is_large, segment.total_size);
     }
@@ -229,12 +231,12 @@ class Allocator final : public CUDAAllocator {
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    check(cudapool_pool_end(device, pool_id(pool)));
+    check(cudapool_internal_pool_end(device, pool_id(pool)));
     uncached.note_scope_closed();
   }
 
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
-    check_unless_gone(cudapool_pool_release(device, pool_id(pool)));
+    check_unless_gone(cudapool_internal_pool_release(device, pool_id(pool)));
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
@@ -279,7 +281,7 @@ class Allocator final : public CUDAAllocator {
     const auto holds_it = [&](const torch_alloc::SegmentInfo& segment) {
       return reinterpret_cast<size_t>(pointer) - segment.address < segment.total_size && segment.stream == stream;
     };
-    TORCH_CHECK(std::ranges::any_of(snapshot({0, 0}, false).segments, holds_it), "cudapool: ", pointer,
+    TORCH_CHECK(std::ranges::any_of(segments_of({0, 0}), holds_it), "cudapool: ", pointer,
                 " is not in the memory of the current stream");
     check(cudapool_internal_malloc_at(device, pointer, size));
     return {pointer, pointer, free_block, c10::Device(c10::kCUDA, device)};
@@ -327,9 +329,19 @@ class Allocator final : public CUDAAllocator {
   }
 
  private:
+  // NCCL's process groups register what they are shown, and a registration would not follow a region through its
+  // sleep. So only Python sees the regions.
+  torch_alloc::SnapshotInfo snapshot_for(const void* caller, MempoolId_t pool, bool include_traces) {
+    return SnapshotBuilder::build(device_count_, pool, include_traces, is_in_library(caller, "libtorch_python.so"));
+  }
+
+  std::vector<torch_alloc::SegmentInfo> segments_of(MempoolId_t pool) {
+    return SnapshotBuilder::build(device_count_, pool, /*with_history=*/false, /*with_regions=*/true).segments;
+  }
+
   // Empty values, if no live block starts at the address.
   std::pair<torch_alloc::SegmentInfo, torch_alloc::BlockInfo> find_live(const void* pointer) {
-    for (const auto& segment : snapshot({0, 0}, false).segments) {
+    for (const auto& segment : segments_of({0, 0})) {
       size_t offset = reinterpret_cast<size_t>(pointer) - segment.address;
       for (const auto& block : segment.blocks) {
         if (offset == 0 && block.allocated) return {segment, block};
@@ -342,7 +354,7 @@ class Allocator final : public CUDAAllocator {
   Checkpoint::Blocks live_blocks(DeviceIndex device, MempoolId_t pool) {
     TORCH_CHECK(getPoolUseCount(device, pool) > 0, "cudapool: pool (", pool.first, ", ", pool.second, ") is not open");
     Checkpoint::Blocks blocks;
-    for (const auto& segment : snapshot(pool, false).segments) {
+    for (const auto& segment : segments_of(pool)) {
       auto* pointer = reinterpret_cast<char*>(segment.address);
       for (const auto& block : segment.blocks) {
         if (block.allocated && segment.device == device) blocks.emplace_back(pointer, block.requested_size);
@@ -370,7 +382,7 @@ extern "C" __attribute__((visibility("default"))) const char* cudapool_torch_ins
     // Never destroyed: tensors are still freed while static destructors run.
     const std::shared_ptr<cudapool::CUDAAllocator> allocator(new cudapool::Allocator(cudapool::torch_alloc::get()),
                                                              [](cudapool::CUDAAllocator*) {});
-    cudapool::check(cudapool_internal_serve_pytorch());
+    cudapool::check(cudapool_internal_serve_pytorch(cudapool::segment_calls()));
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator(allocator);
     c10::SetAllocator(c10::kCUDA, allocator.get());  // what torch.accelerator asks
     cudapool::HostAllocator::install_if_wanted();
@@ -390,4 +402,8 @@ extern "C" __attribute__((visibility("default"))) void cudapool_torch_keep_histo
 
 extern "C" __attribute__((visibility("default"))) void cudapool_torch_note_other_ranks() noexcept {
   cudapool::has_other_ranks = true;
+}
+
+extern "C" __attribute__((visibility("default"))) void cudapool_torch_note_capture_for_pytorch(bool is_so) noexcept {
+  cudapool::is_capture_for_pytorch = is_so;
 }

@@ -1,4 +1,4 @@
-// Allocating and freeing: the fast path, the path for histories and profilers, and running out of memory.
+// Allocating and freeing: the fast path, the path for histories, profilers and regions, and running out of memory.
 #pragma once
 
 #include <c10/core/impl/GPUTrace.h>
@@ -6,6 +6,7 @@
 
 #include <atomic>
 
+#include "callers.hpp"
 #include "glue.hpp"
 #include "history.hpp"
 #include "uncached.hpp"
@@ -29,10 +30,14 @@ inline void report_to_profiler(void* pointer, const cudapool_internal_usage& usa
                                    c10::Device(c10::kCUDA, usage.device));
 }
 
-C10_NOINLINE inline void* allocate_watched(size_t size, DeviceIndex device, cudaStream_t stream) {
+C10_NOINLINE inline void* allocate_slowly(size_t size, DeviceIndex device, cudaStream_t stream) {
   cudapool_internal_usage usage{};
-  void* pointer = cudapool_internal_malloc_watched(size, device, stream, history.call_site_if(RecordContext::STATE),
-                                                   c10::memoryProfilingEnabled() ? &usage : nullptr);
+  const cudapool_internal_object call_site = history.call_site_if(RecordContext::STATE);
+  const auto allocate = [&] {
+    return cudapool_internal_malloc_watched(size, device, stream, call_site,
+                                            c10::memoryProfilingEnabled() ? &usage : nullptr);
+  };
+  void* pointer = cudapool_internal_may_sleep() && is_for_pytorch_itself(size) ? kept_awake(allocate) : allocate();
   report_to_profiler(pointer, usage);
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); sanitizer && pointer) {
     (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(pointer));
@@ -57,7 +62,8 @@ inline void free_block(void* pointer) {
 }
 
 inline void* try_allocate(size_t size, DeviceIndex device, cudaStream_t stream) {
-  return C10_UNLIKELY(is_watched()) ? allocate_watched(size, device, stream) : cudapool_malloc(size, device, stream);
+  if (C10_UNLIKELY(is_watched() || cudapool_internal_may_sleep())) return allocate_slowly(size, device, stream);
+  return cudapool_malloc(size, device, stream);
 }
 
 inline std::pair<size_t, size_t> free_and_total_bytes(DeviceIndex device) {

@@ -8,6 +8,13 @@
 // An open scope.
 typedef struct cudapool_internal_scope cudapool_internal_scope;
 
+// An object of the caller's that the library takes over. Any thread may use it, and will destroy it. A null
+// `data` is no object.
+typedef struct cudapool_internal_object {
+    void *data;
+    void (*destroy)(void *data);
+} cudapool_internal_object;
+
 // Receives text that is valid during the call.
 typedef void (*cudapool_internal_text_sink)(void *target, const char *text);
 
@@ -19,6 +26,8 @@ typedef struct cudapool_internal_segment {
     cudapool_pool_id pool;
     bool is_small;
     bool is_expandable;
+    // Whether it is a region's, or that of a graph which sleeps with one.
+    bool may_sleep;
     // Rises in the order in which segments came to be.
     uint64_t serial;
     // The `data` of the context of the call that it came from, or NULL.
@@ -64,13 +73,6 @@ typedef struct cudapool_internal_times {
     uint64_t most_micros;
 } cudapool_internal_times;
 
-// An object of the caller's that the library takes over. Any thread may use it, and will destroy it. A null
-// `data` is no object.
-typedef struct cudapool_internal_object {
-    void *data;
-    void (*destroy)(void *data);
-} cudapool_internal_object;
-
 // What one allocation or free did, for a profiler.
 typedef struct cudapool_internal_usage {
     int device;
@@ -109,12 +111,18 @@ typedef struct cudapool_internal_settings {
     double garbage_collection_threshold;
     // Whether new blocks of the general pool lie in pages, where the device has them.
     bool expandable_segments;
-    // Whether the user asked for that, which makes it so for private pools too.
-    bool is_expandable_by_request;
     // 0 unless `record` is set.
     uint64_t record_max_entries;
     uint32_t roundup_power2_divisions[16];
 } cudapool_internal_settings;
+
+// The calls by which PyTorch would make a plain segment. They return the runtime's codes.
+typedef struct cudapool_internal_segment_calls {
+    uint32_t (*allocate)(uint64_t *address, size_t size);
+    uint32_t (*free)(uint64_t address);
+    // Whether a tool has replaced them. It then expects to see all memory, unless the user asks for pages.
+    bool are_hooked;
+} cudapool_internal_segment_calls;
 
 // How another process can open the pages behind a block. Nothing in it outlives the call that it is given to.
 typedef struct cudapool_internal_shared_pages {
@@ -141,6 +149,26 @@ typedef struct cudapool_internal_tracker {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Whether an allocation might now come to lie in a region.
+bool cudapool_internal_may_sleep(void);
+
+// Runs `call`, whose allocations and new graph pools are PyTorch's own, and so stay out of every region.
+void cudapool_internal_keep_awake(void (*call)(void *data), void *data);
+
+// Until cudapool_internal_pool_end, serves from a private pool the allocations whose stream `accepts`. That counts
+// as a graph capture. A new pool is as from cudapool_internal_pool_retain.
+cudapool_status cudapool_internal_pool_begin_filter(int device,
+                                                    cudapool_pool_id id,
+                                                    bool may_export,
+                                                    struct cudapool_internal_object filter,
+                                                    bool (*accepts)(void *data, CUstream_st *stream));
+
+// cudapool_pool_end, for a scope that may be cudapool_internal_pool_begin_filter's.
+cudapool_status cudapool_internal_pool_end(int device, cudapool_pool_id id);
+
+// cudapool_pool_release, likewise.
+cudapool_status cudapool_internal_pool_release(int device, cudapool_pool_id id);
 
 // Keeps the last `max_entries` events of every device; 0 stops and forgets.
 cudapool_status cudapool_internal_record_history(size_t max_entries, bool clear);
@@ -229,14 +257,6 @@ cudapool_status cudapool_internal_pool_set_use_on_oom(int device, cudapool_pool_
 // Gives back the idle memory of one private pool, on whichever devices have it. A failure is printed.
 void cudapool_internal_pool_empty(cudapool_pool_id id);
 
-// Until cudapool_pool_end, serves from a private pool the allocations whose stream `accepts`. That counts
-// as a graph capture. A new pool is as from cudapool_internal_pool_retain.
-cudapool_status cudapool_internal_pool_begin_filter(int device,
-                                                    cudapool_pool_id id,
-                                                    bool may_export,
-                                                    struct cudapool_internal_object filter,
-                                                    bool (*accepts)(void *data, CUstream_st *stream));
-
 // The number of users of a private pool.
 cudapool_status cudapool_internal_pool_users(int device, cudapool_pool_id id, size_t *users);
 
@@ -275,7 +295,7 @@ cudapool_status cudapool_internal_get_settings(struct cudapool_internal_settings
 cudapool_status cudapool_internal_apply_settings(const char *text);
 
 // Says that PyTorch allocates here.
-cudapool_status cudapool_internal_serve_pytorch(void);
+cudapool_status cudapool_internal_serve_pytorch(struct cudapool_internal_segment_calls calls);
 
 // Says that CuPy allocates here.
 cudapool_status cudapool_internal_serve_cupy(void);

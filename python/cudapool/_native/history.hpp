@@ -1,16 +1,14 @@
 // What torch.cuda.memory._record_memory_history asked for, and the library's events as PyTorch's entries.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cstring>
 #include <deque>
 #include <mutex>
 #include <optional>
 
+#include "callers.hpp"
 #include "glue.hpp"
 
 namespace cudapool {
@@ -147,8 +145,7 @@ inline History& history = *new History;
 // PyTorch's own trackers, those of the NCCL process groups, act on segments only.
 inline bool is_part_of_pytorch(const torch_alloc::AllocatorTraceTracker& tracker) {
   const auto* function = tracker.target<void (*)(const TraceEntry&)>();
-  Dl_info place;
-  return function && dladdr(reinterpret_cast<void*>(*function), &place) && strstr(place.dli_fname, "libtorch_cuda.so");
+  return function && is_in_library(reinterpret_cast<void*>(*function), "libtorch_cuda.so");
 }
 
 inline void add_tracker(torch_alloc::AllocatorTraceTracker tracker) {

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <thread>
 
+#include "callers.hpp"
 #include "glue.hpp"
 
 namespace cudapool {
@@ -72,6 +73,9 @@ inline bool means_this_thread(const StreamFilter& filter) {
 // If so, a custom all-reduce may export a graph's memory.
 inline std::atomic<bool> has_other_ranks{false};
 
+// Set while this thread begins a capture for torch.compile, whose one pool serves every compiled function.
+inline thread_local bool is_capture_for_pytorch = false;
+
 inline void begin_scope(DeviceIndex device, MempoolId_t pool, StreamFilter filter) {
   const auto accepts = [](void* data, cudaStream_t stream) noexcept {
     try {
@@ -83,7 +87,10 @@ inline void begin_scope(DeviceIndex device, MempoolId_t pool, StreamFilter filte
   };
   const bool may_export = has_other_ranks;
   if (!means_this_thread(filter)) {
-    return check(cudapool_internal_pool_begin_filter(device, pool_id(pool), may_export, hand_over(std::move(filter)), accepts));
+    const auto begin = [&, object = hand_over(std::move(filter))] {
+      return cudapool_internal_pool_begin_filter(device, pool_id(pool), may_export, object, accepts);
+    };
+    return check(is_capture_for_pytorch ? kept_awake(begin) : begin());
   }
   // torch.compile's pool comes to be here. A MemPool exists already.
   check(cudapool_internal_pool_retain(device, pool_id(pool), may_export));

@@ -42,8 +42,8 @@ inline torch_alloc::DeviceStats device_stats(DeviceIndex device) {
 // Collects one snapshot. Its callbacks run beneath the library, so an exception waits until that has returned.
 class SnapshotBuilder {
  public:
-  static torch_alloc::SnapshotInfo build(int device_count, MempoolId_t pool, bool with_history) {
-    SnapshotBuilder builder(pool);
+  static torch_alloc::SnapshotInfo build(int device_count, MempoolId_t pool, bool with_history, bool with_regions) {
+    SnapshotBuilder builder(pool, with_regions);
     builder.info_.device_traces.resize(device_count);
     builder.info_.config_metadata = settings();
     const cudapool_internal_visitor visitor{&builder, forward<cudapool_internal_segment>,
@@ -56,7 +56,7 @@ class SnapshotBuilder {
   }
 
  private:
-  explicit SnapshotBuilder(MempoolId_t pool) : pool_(pool) {}
+  SnapshotBuilder(MempoolId_t pool, bool with_regions) : pool_(pool), with_regions_(with_regions) {}
 
   template <class Item>
   static void forward(void* target, const Item* item) noexcept {
@@ -75,7 +75,7 @@ class SnapshotBuilder {
 
   void add(const cudapool_internal_segment& ours) {
     const MempoolId_t pool{ours.pool.high, ours.pool.low};
-    in_wanted_segment_ = pool_ == MempoolId_t{0, 0} || pool_ == pool;
+    in_wanted_segment_ = (pool_ == MempoolId_t{0, 0} || pool_ == pool) && (with_regions_ || !ours.may_sleep);
     if (!in_wanted_segment_) return;
     auto& segment = info_.segments.emplace_back();
     segment.device = ours.device;
@@ -123,6 +123,7 @@ class SnapshotBuilder {
   }
 
   const MempoolId_t pool_;
+  const bool with_regions_;
   std::optional<TraceEntry> last_free_;
   std::unordered_map<uint64_t, Stack> segment_stacks_;
   torch_alloc::SnapshotInfo info_;

@@ -9,10 +9,16 @@
 
 namespace cudapool {
 
+inline void say_expandable(std::string& settings) {
+  if (settings.find("expandable_segments") != std::string::npos) return;
+  settings = settings.empty() ? "expandable_segments:True" : "expandable_segments:True," + settings;
+}
+
 inline torch_alloc::AllocatorConfigInfo settings() {
   torch_alloc::AllocatorConfigInfo info{};
   cudapool_internal_settings ours;
   check(cudapool_internal_get_settings(&ours, assign_text, &info.last_allocator_settings));
+  if (ours.expandable_segments) say_expandable(info.last_allocator_settings);
   info.max_split_size = ours.max_split_size;
   info.garbage_collection_threshold = ours.garbage_collection_threshold;
   info.expandable_segments = ours.expandable_segments;
@@ -21,10 +27,10 @@ inline torch_alloc::AllocatorConfigInfo settings() {
   return info;
 }
 
-// PyTorch has two answers to "are expandable segments on?", and each serves another purpose:
+// PyTorch has two answers to "are expandable segments on?":
 // - The NCCL process groups read a flag, and register ordinary memory unless it is set. Pages may move, so it is
 //   set while there are, or may come to be, any.
-// - vLLM reads the settings string, to learn whether graph memory has IPC handles. That follows the user's request.
+// - Frameworks read the settings string, to learn whether their next tensors will have IPC handles.
 // The only public way to set the flag also replaces the string, hence -fno-access-control.
 inline void publish_expandable_segments() noexcept try {
   cudapool_internal_settings ours;
@@ -32,16 +38,14 @@ inline void publish_expandable_segments() noexcept try {
   bool has_pages = ours.expandable_segments;
   if (!has_pages) {
     const cudapool_internal_visitor visitor{
-        &has_pages, [](void* found, auto* segment) { *static_cast<bool*>(found) |= segment->is_expandable; },
+        &has_pages, [](void* found, auto* it) { *static_cast<bool*>(found) |= it->is_expandable && !it->may_sleep; },
         [](void*, auto*) {}, nullptr};
     check(cudapool_internal_snapshot(&visitor));
   }
   const auto publish = [&](std::atomic<bool>& flag, std::mutex& mutex, std::string& text) {
     flag = has_pages;
     const std::lock_guard lock(mutex);
-    if (ours.is_expandable_by_request && text.find("expandable_segments") == std::string::npos) {
-      text = text.empty() ? "expandable_segments:True" : "expandable_segments:True," + text;
-    }
+    if (ours.expandable_segments) say_expandable(text);
   };
 #if CUDAPOOL_TORCH_MINOR >= 10
   auto& theirs = c10::CachingAllocator::AcceleratorAllocatorConfig::instance();

@@ -18,7 +18,8 @@ void append(std::string& handle, const T& value) {
 // A version, a kind, and for the kind 'e' a list of descriptors. PyTorch does not read as far as the ticket.
 inline std::string pages_handle(const cudapool_internal_shared_pages& pages) {
   constexpr bool kNamesHandleType = CUDAPOOL_TORCH_MINOR >= 13;
-  std::string handle{kNamesHandleType ? '\3' : '\2', pages.descriptor_count > 0 ? 'e' : 'p'};
+  // PyTorch refuses an unknown version with a plain error, but an unknown kind with an internal assertion.
+  std::string handle{pages.descriptor_count == 0 ? '\x7f' : kNamesHandleType ? '\3' : '\2', 'e'};
   if (pages.descriptor_count > 0) {
     for (const uint64_t word : {uint64_t(getpid()), pages.page_bytes, pages.descriptor_count}) append(handle, word);
     if (kNamesHandleType) append(handle, uint64_t{1});  // a file descriptor

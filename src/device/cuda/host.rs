@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::CudaDevice;
-use super::library::{check, driver, driver_symbol};
+use super::library::driver;
+use super::{CudaDevice, PageProperties};
 use crate::device::error::DeviceResult;
 use crate::device::host::HostAccess;
 use crate::device::interface::PageHandle;
@@ -15,39 +15,16 @@ use crate::device::interface::PageHandle;
 const ATTRIBUTE_HOST_NUMA_ID: u32 = 134;
 const LOCATION_HOST_NUMA: i32 = 3;
 
-type GetAttribute = unsafe extern "C" fn(*mut i32, u32, sys::CUdevice) -> u32;
-
-/// `CUmemAllocationProp`, with a location that the bindings' enumeration may not be able to hold.
-#[repr(C)]
-#[derive(Default)]
-struct PageProperties {
-    kind: u32,
-    handle_types: u32,
-    location: [i32; 2],
-    unused: [u64; 2],
-}
-
-const _: () = assert!(size_of::<PageProperties>() == size_of::<sys::CUmemAllocationProp>());
-
 impl CudaDevice {
     /// The host's NUMA node that is nearest to this device.
     fn host_location(&self) -> DeviceResult<[i32; 2]> {
-        let (symbol, mut node) = (driver_symbol(c"cuDeviceGetAttribute")?, 0);
-        // SAFETY: this is the signature that cuda.h gives the symbol, and the output is a local.
-        check("cuDeviceGetAttribute", unsafe {
-            std::mem::transmute::<*mut c_void, GetAttribute>(symbol)(
-                &mut node,
-                ATTRIBUTE_HOST_NUMA_ID,
-                self.device,
-            )
-        })?;
+        let node = super::attribute(self.device, ATTRIBUTE_HOST_NUMA_ID)?;
         // Without NUMA the attribute is -1, and the node must be 0.
         Ok([LOCATION_HOST_NUMA, node.max(0)])
     }
 
     fn host_page_properties(&self) -> DeviceResult<PageProperties> {
-        let kind = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
-        Ok(PageProperties { kind, location: self.host_location()?, ..PageProperties::default() })
+        Ok(PageProperties::at(self.host_location()?))
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 use cudarc::driver::sys;
 use once_cell::sync::OnceCell;
 
+use super::SegmentCalls;
 use crate::device::error::{DeviceError, DeviceResult};
 
 /// `cudapool run` gives the driver the first name, since it may take the others. The last is often the toolkit's stub, in
@@ -95,9 +96,8 @@ pub struct Library {
     pub get_stream_id: GetStreamId,
     /// `None` before CUDA 12.5.
     pub record_context_event: Option<RecordContextEvent>,
-    /// These two bypass the linker, which would lead the pool into its own interposer.
-    pub mem_alloc: MemAlloc,
-    pub mem_free: MemFree,
+    /// The driver's own.
+    pub segment_calls: SegmentCalls,
 }
 
 impl Library {
@@ -120,8 +120,11 @@ impl Library {
                 record_context_event: driver_symbol(c"cuCtxRecordEvent")
                     .ok()
                     .map(|symbol| std::mem::transmute::<*mut c_void, RecordContextEvent>(symbol)),
-                mem_alloc: std::mem::transmute::<*mut c_void, MemAlloc>(driver_symbol(c"cuMemAlloc_v2")?),
-                mem_free: std::mem::transmute::<*mut c_void, MemFree>(driver_symbol(c"cuMemFree_v2")?),
+                segment_calls: SegmentCalls {
+                    names: ["cuMemAlloc_v2", "cuMemFree_v2"],
+                    allocate: std::mem::transmute::<*mut c_void, MemAlloc>(driver_symbol(c"cuMemAlloc_v2")?),
+                    free: std::mem::transmute::<*mut c_void, MemFree>(driver_symbol(c"cuMemFree_v2")?),
+                },
             }
         };
         driver!(cuInit(0)).map_err(|error| match error {

@@ -7,8 +7,10 @@ mod capture_watch;
 mod host;
 mod library;
 mod probe;
+mod segments;
 mod unannounced;
 
+use std::cell::Cell;
 #[cfg(unix)]
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
@@ -19,9 +21,12 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys::{self, CUresult};
 
 pub(crate) use answers::Answers;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub(crate) use library::driver_symbol;
 use library::{Library, check_process, unavailable};
 pub(crate) use library::{Symbol, check, driver};
 use probe::PageKind;
+pub use segments::SegmentCalls;
 pub use unannounced::sparing_captures;
 
 use crate::device::error::{DeviceError, DeviceResult};
@@ -34,6 +39,8 @@ const BY_DESCRIPTOR: sys::CUmemAllocationHandleType =
 
 /// By ordinal. Several `CudaDevice`s may stand for one GPU.
 static NANOS_IN_DRIVER: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
+
+thread_local!(static IS_IN_OWN_CALL: Cell<bool> = const { Cell::new(false) });
 
 /// One GPU, with a reference to its primary context.
 pub struct CudaDevice {
@@ -155,7 +162,16 @@ impl CudaDevice {
     /// The same, for calls that another thread's graph capture would otherwise forbid.
     #[inline]
     pub fn in_relaxed_context<T>(&self, calls: impl FnOnce() -> DeviceResult<T>) -> DeviceResult<T> {
-        self.in_context(|| relaxed(calls))
+        let before = IS_IN_OWN_CALL.replace(true);
+        let result = self.in_context(|| relaxed(calls));
+        IS_IN_OWN_CALL.set(before);
+        result
+    }
+
+    /// Whether this thread is inside [`in_relaxed_context`](Self::in_relaxed_context), as it is whenever the library, or
+    /// a pool's source on its behalf, takes memory or gives it back.
+    pub fn is_in_own_call() -> bool {
+        IS_IN_OWN_CALL.get()
     }
 
     /// A stream that does not synchronise with the legacy stream.
@@ -194,21 +210,53 @@ impl CudaDevice {
     fn ask_granularity(&self) -> DeviceResult<u64> {
         let (mut bytes, properties) = (0, self.page_properties());
         let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        self.in_context(|| driver!(cuMemGetAllocationGranularity(&mut bytes, &properties, least)))?;
+        self.in_context(|| {
+            driver!(cuMemGetAllocationGranularity(&mut bytes, (&raw const properties).cast(), least))
+        })?;
         Ok(bytes as u64)
     }
 
-    fn page_properties(&self) -> sys::CUmemAllocationProp {
-        // SAFETY: all zeros is a valid value of this C structure, and the one that unused fields must have.
-        let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
-        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties.location = location(self.ordinal as i32);
-        properties.allocFlags.gpuDirectRDMACapable = self.page_kind.is_for_rdma.into();
-        if self.page_kind.is_exportable {
-            properties.requestedHandleTypes = BY_DESCRIPTOR;
-        }
-        properties
+    fn page_properties(&self) -> PageProperties {
+        let location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, self.ordinal as i32];
+        let (handle_types, is_for_rdma) = (self.page_kind.handle_types(), self.page_kind.is_for_rdma);
+        PageProperties { handle_types, is_for_rdma, ..PageProperties::at(location) }
     }
+}
+
+/// `CUmemAllocationProp`, with values that the bindings' enumerations cannot hold.
+#[repr(C)]
+#[derive(Default)]
+struct PageProperties {
+    kind: u32,
+    handle_types: u32,
+    location: [i32; 2],
+    windows_metadata: usize,
+    compression: u8,
+    is_for_rdma: bool,
+    unused: [u8; 6],
+}
+
+const _: () = assert!(size_of::<PageProperties>() == size_of::<sys::CUmemAllocationProp>());
+
+impl PageProperties {
+    fn at(location: [i32; 2]) -> Self {
+        Self {
+            kind: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
+            location,
+            ..Self::default()
+        }
+    }
+}
+
+/// `cuDeviceGetAttribute`, for a number that older bindings lack.
+fn attribute(device: sys::CUdevice, number: u32) -> DeviceResult<i32> {
+    type GetAttribute = unsafe extern "C" fn(*mut i32, u32, sys::CUdevice) -> u32;
+    let (symbol, mut value) = (library::driver_symbol(c"cuDeviceGetAttribute")?, 0);
+    // SAFETY: this is the signature that cuda.h gives the symbol, and the output is a local.
+    let code = unsafe {
+        std::mem::transmute::<*mut std::ffi::c_void, GetAttribute>(symbol)(&mut value, number, device)
+    };
+    check("cuDeviceGetAttribute", code).map(|()| value)
 }
 
 impl Drop for CudaDevice {
@@ -248,17 +296,11 @@ impl Device for CudaDevice {
     }
 
     fn allocate(&self, bytes: u64) -> DeviceResult<u64> {
-        let mut address = 0;
-        // SAFETY: the output is a local.
-        let call =
-            || check("cuMemAlloc_v2", unsafe { (self.library.mem_alloc)(&mut address, bytes as usize) });
-        self.in_relaxed_context(call)?;
-        Ok(address)
+        self.allocate_with(SegmentCalls::chosen().unwrap_or(&self.library.segment_calls), bytes)
     }
 
     fn free(&self, address: u64) -> DeviceResult<()> {
-        // SAFETY: the driver looks the address up, and follows no pointer.
-        self.in_relaxed_context(|| check("cuMemFree_v2", unsafe { (self.library.mem_free)(address) }))
+        self.free_with(SegmentCalls::chosen().unwrap_or(&self.library.segment_calls), address)
     }
 
     fn reserve(&self, bytes: u64) -> DeviceResult<u64> {
@@ -271,7 +313,9 @@ impl Device for CudaDevice {
 
     fn create_page(&self, bytes: u64) -> DeviceResult<PageHandle> {
         let (mut page, properties) = (0, self.page_properties());
-        self.in_relaxed_context(|| driver!(cuMemCreate(&mut page, bytes as usize, &properties, 0)))?;
+        self.in_relaxed_context(|| {
+            driver!(cuMemCreate(&mut page, bytes as usize, (&raw const properties).cast(), 0))
+        })?;
         Ok(PageHandle(page))
     }
 

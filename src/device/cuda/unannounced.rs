@@ -15,7 +15,6 @@ use cudarc::driver::sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL;
 use super::library::{driver, unavailable};
 use super::{CudaDevice, raw_stream};
 use crate::device::error::{DeviceError, DeviceResult};
-use crate::device::interface::Device;
 use crate::device::stream::Stream;
 use crate::support::units::MIB;
 
@@ -63,13 +62,14 @@ impl CudaDevice {
             unsafe { Arc::<AtomicBool>::from_raw(has_finished.cast()) }.store(true, Ordering::Release);
         }
         let (raw, has_finished) = (raw_stream("cuLaunchHostFunc", stream)?, Arc::new(AtomicBool::new(false)));
-        let decoy = match self.allocate(DECOY_BYTES) {
+        let drivers = &self.library.segment_calls;
+        let decoy = match self.allocate_with(drivers, DECOY_BYTES) {
             Err(DeviceError::OutOfMemory) => self.allocate_managed()?,
             decoy => decoy?,
         };
         let data = Arc::into_raw(has_finished.clone()).cast_mut().cast();
         let queued = self.in_relaxed_context(|| driver!(cuLaunchHostFunc(raw, Some(witness), data)));
-        self.free(decoy).and(queued).map(|()| has_finished.load(Ordering::Acquire))
+        self.free_with(drivers, decoy).and(queued).map(|()| has_finished.load(Ordering::Acquire))
     }
 
     /// It takes no room on a full card until it is touched.

@@ -14,7 +14,7 @@ use super::{Caller, DeviceStatus, Listener, Request, Role, Status, Trimmed, to_w
 use crate::allocators::interface::FrameworkAllocator;
 use crate::device::CudaDevice;
 use crate::front_ends::service::{DEVICES_MAX, in_service};
-use crate::front_ends::{idle, record_path, recordings, regions};
+use crate::front_ends::{awake, idle, record_path, recordings};
 use crate::support::messages::say;
 use crate::support::thread::spawn_without_signals;
 
@@ -172,6 +172,8 @@ impl Device {
         let (live, reserved) = (stats.requested_bytes.all, stats.reserved_bytes.all);
         let mut peak_bytes = self.peak_bytes.lock();
         *peak_bytes = (peak_bytes.0.max(live.peak), peak_bytes.1.max(reserved.peak));
+        let awake::Figures { sleeping_bytes, peak_sleeping_bytes, peak_awake_bytes } =
+            awake::figures(self.ordinal);
         DeviceStatus {
             device: self.ordinal,
             card: card_of(self.ordinal).map(Into::into),
@@ -180,7 +182,9 @@ impl Device {
             idle_bytes: idle::idle_bytes(&stats),
             peak_live_bytes: peak_bytes.0,
             peak_reserved_bytes: peak_bytes.1,
-            sleeping_bytes: regions::sleeping_bytes(self.ordinal),
+            sleeping_bytes,
+            peak_sleeping_bytes,
+            peak_awake_bytes,
             spilled_bytes: stats.spilled_bytes,
             out_of_memory_errors: stats.out_of_memory_errors,
             spill_was_full: crate::front_ends::holders::spill_was_full(self.ordinal),

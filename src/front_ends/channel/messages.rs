@@ -79,8 +79,12 @@ pub struct DeviceStatus {
     pub peak_live_bytes: u64,
     /// Likewise.
     pub peak_reserved_bytes: u64,
-    /// The part of the reserved memory that sleeping regions have given back.
+    /// The part of the reserved memory that sleeping regions have given back, or that a framework has unmapped.
     pub sleeping_bytes: u64,
+    /// The most that it ever was.
+    pub peak_sleeping_bytes: u64,
+    /// The most that was reserved and not asleep.
+    pub peak_awake_bytes: u64,
     /// Live blocks in host pages, which the other figures leave out.
     pub spilled_bytes: u64,
     /// How many requests have failed.

@@ -6,21 +6,27 @@ use crate::device::{DeviceResult, HostAccess};
 
 pub struct Backup {
     address: u64,
+    capacity_bytes: u64,
     /// The device addresses that it holds, packed in this order, each with its place on the host.
     runs: Vec<(Range<u64>, u64)>,
 }
 
 impl Backup {
-    /// Room for `runs`, which ascend and are not empty.
-    pub fn allocate(device: &dyn HostAccess, runs: &[Range<u64>]) -> DeviceResult<Self> {
-        let address = device.allocate_pinned(total_bytes(runs))?;
-        let places = runs.iter().scan(address, |next, run| {
-            Some((run.clone(), std::mem::replace(next, *next + (run.end - run.start))))
-        });
-        Ok(Self { address, runs: places.collect() })
+    pub fn allocate(device: &dyn HostAccess, capacity_bytes: u64) -> DeviceResult<Self> {
+        Ok(Self { address: device.allocate_pinned(capacity_bytes)?, capacity_bytes, runs: Vec::new() })
     }
 
-    pub fn save(&self, device: &dyn HostAccess) -> DeviceResult<()> {
+    pub fn capacity_bytes(&self) -> u64 {
+        self.capacity_bytes
+    }
+
+    /// Replaces the contents. `runs` ascend, and must fit.
+    pub fn save(&mut self, device: &dyn HostAccess, runs: &[Range<u64>]) -> DeviceResult<()> {
+        assert!(total_bytes(runs) <= self.capacity_bytes);
+        let places = runs.iter().scan(self.address, |next, run| {
+            Some((run.clone(), std::mem::replace(next, *next + (run.end - run.start))))
+        });
+        self.runs = places.collect();
         self.runs.iter().try_for_each(|(run, place)| device.copy(*place, run.start, run.end - run.start))
     }
 

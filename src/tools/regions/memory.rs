@@ -36,7 +36,7 @@ pub struct Pages {
     /// The [`Export`]s that are alive.
     exports: usize,
     is_asleep: bool,
-    /// Current only while asleep.
+    /// Current only while asleep. Pinning is slow, so after a wake it is kept for the next sleep.
     backup: Option<Backup>,
     /// Over all the regions of the device, and this one's part of that.
     all_sleeping_bytes: Arc<AtomicU64>,
@@ -183,9 +183,6 @@ impl Pages {
         if pages.is_empty() && start < end && device.unreserve(start, end - start).is_ok() {
             *space = Space::default();
         }
-        if self.pages.is_empty() {
-            self.drop_backup();
-        }
         self.count_sleeping_bytes();
     }
 }
@@ -200,24 +197,21 @@ impl Pages {
         }
         self.device.synchronize()?;
         self.peers.iter().try_for_each(|&peer| self.device.peer(peer)?.synchronize())?;
-        if let Some(stale) = &self.backup {
-            stale.free(&*self.device)?;
-            self.backup = None;
+        if !has_backup {
+            return Ok(());
         }
-        if has_backup {
-            let backup = Backup::allocate(&*self.device, &runs).map_err(|error| match error {
-                DeviceError::OutOfMemory => Error::HostOutOfMemory(total_bytes(&runs)),
+        let bytes = total_bytes(&runs);
+        if self.backup.as_ref().is_some_and(|kept| kept.capacity_bytes() < bytes) {
+            self.drop_spare_backup()?;
+        }
+        let backup = match self.backup.take() {
+            Some(kept) => kept,
+            None => Backup::allocate(&*self.device, bytes).map_err(|error| match error {
+                DeviceError::OutOfMemory => Error::HostOutOfMemory(bytes),
                 error => error.into(),
-            })?;
-            self.backup.insert(backup).save(&*self.device)?;
-        }
-        Ok(())
-    }
-
-    pub fn cancel_sleep(&mut self) {
-        if !self.is_asleep {
-            self.drop_backup();
-        }
+            })?,
+        };
+        Ok(self.backup.insert(backup).save(&*self.device, &runs)?)
     }
 
     /// Takes the pages away. It also undoes [`prepare_wake`](Self::prepare_wake), and finishes a sleep that failed.
@@ -244,7 +238,6 @@ impl Pages {
 
     pub fn wake(&mut self) {
         self.is_asleep = false;
-        self.drop_backup();
         self.count_sleeping_bytes();
     }
 
@@ -260,8 +253,13 @@ impl Pages {
         self.own_sleeping_bytes
     }
 
-    fn drop_backup(&mut self) {
-        self.backup.take_if(|backup| backup.free(&*self.device).is_ok());
+    /// Unpins the backup, unless a wake needs it. That waits for the device.
+    pub fn drop_spare_backup(&mut self) -> DeviceResult<()> {
+        if let Some(backup) = self.backup.as_ref().filter(|_| !self.is_asleep || self.pages.is_empty()) {
+            backup.free(&*self.device)?;
+            self.backup = None;
+        }
+        Ok(())
     }
 
     fn count_sleeping_bytes(&mut self) {
@@ -275,5 +273,6 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         self.drop_unused(0..u64::MAX);
+        _ = self.drop_spare_backup();
     }
 }

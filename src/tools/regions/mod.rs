@@ -14,11 +14,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use directory::Directory;
-pub use memory::Export;
-use memory::RegionMemory;
+pub use memory::{Export, RegionMemory};
 use parking_lot::Mutex;
 
 use crate::allocators::error::{Error, Holders, OutOfMemory, Result};
@@ -31,6 +30,8 @@ use crate::support::thread::{on_behalf_of, this_thread};
 pub struct Regions<'a> {
     /// Held throughout a sleep or a wake.
     books: Mutex<Books<'a>>,
+    /// How many `books` has, for a reader that must not wait.
+    visit_count: AtomicUsize,
     /// By ordinal.
     directories: Mutex<BTreeMap<usize, Arc<Directory>>>,
 }
@@ -83,7 +84,7 @@ pub struct RegionGuard<'a> {
 
 impl Drop for RegionGuard<'_> {
     fn drop(&mut self) {
-        _ = self.regions.books.lock().leave(Some(self.region));
+        _ = self.regions.end_visit(Some(self.region));
     }
 }
 
@@ -132,20 +133,32 @@ impl<'a> Regions<'a> {
         let begun = books.gpus.iter().try_for_each(|gpu| region.begin_on(gpu).map(|part| parts.push(part)));
         books.visits.push(Visit { thread: this_thread(), region: index, parts });
         begun.inspect_err(|_| _ = books.leave(None))?;
+        self.visit_count.store(books.visits.len(), Ordering::Relaxed);
         Ok(RegionGuard { regions: self, region: index, stays_on_its_thread: PhantomData })
     }
 
     /// Leaves the region that this thread entered last, for a caller that has forgotten its guard.
     pub fn leave(&self) -> Result<()> {
-        self.books.lock().leave(None)
+        self.end_visit(None)
+    }
+
+    fn end_visit(&self, region: Option<usize>) -> Result<()> {
+        let mut books = self.books.lock();
+        let outcome = books.leave(region);
+        self.visit_count.store(books.visits.len(), Ordering::Relaxed);
+        outcome
+    }
+
+    /// Whether some thread is inside a region.
+    pub fn are_visited(&self) -> bool {
+        self.visit_count.load(Ordering::Relaxed) > 0
     }
 
     /// The memory of the region that this thread is in. A graph's pool that is made from it sleeps with the region.
-    pub fn current_memory(&self, ordinal: usize) -> Option<PoolMemory> {
+    pub fn current_memory(&self, ordinal: usize) -> Option<Arc<RegionMemory>> {
         let books = self.books.lock();
         let visit = books.visits.iter().rfind(|visit| visit.thread == this_thread())?;
-        let part = visit.parts.iter().find(|part| part.gpu.device.ordinal() == ordinal)?;
-        Some(PoolMemory::Custom(part.memory.clone()))
+        Some(visit.parts.iter().find(|part| part.gpu.device.ordinal() == ordinal)?.memory.clone())
     }
 
     /// Puts regions to sleep; with no names, all. If one cannot be backed up or may not sleep, none does.
@@ -154,13 +167,20 @@ impl<'a> Regions<'a> {
         let chosen = books.choose(names)?;
         chosen.iter().try_for_each(|&index| books.check_may_sleep(index))?;
         let parts = books.parts_of(&chosen);
-        let prepared = chosen.iter().map(|&index| &books.regions[index]).try_for_each(|region| {
-            region.parts.iter().try_for_each(|part| {
-                part.drop_idle_segments();
-                part.memory.lock().prepare_sleep(region.has_backup)
+        let prepare = || {
+            chosen.iter().map(|&index| &books.regions[index]).try_for_each(|region| {
+                region.parts.iter().try_for_each(|part| {
+                    part.drop_idle_segments();
+                    part.memory.lock().prepare_sleep(region.has_backup)
+                })
             })
+        };
+        // The host's room may lie in backups that were kept for other regions.
+        let prepared = prepare().or_else(|error| match error {
+            Error::HostOutOfMemory(_) => books.drop_spare_backups().and_then(|()| prepare()),
+            error => Err(error),
         });
-        prepared.inspect_err(|_| parts.iter().for_each(|part| part.memory.lock().cancel_sleep()))?;
+        prepared.inspect_err(|_| _ = books.drop_spare_backups())?;
         chosen.iter().for_each(|&index| books.regions[index].is_asleep = true);
         Ok(parts.iter().map(|part| part.memory.lock().sleep()).fold(Ok(()), Result::and)?)
     }
@@ -191,6 +211,11 @@ impl<'a> Regions<'a> {
         parts.iter().for_each(|part| part.memory.lock().wake());
         chosen.iter().for_each(|&index| books.regions[index].is_asleep = false);
         Ok(())
+    }
+
+    /// Unpins the backups that are only kept for a next sleep. During a capture they stay.
+    pub fn drop_spare_backups(&self) -> Result<()> {
+        self.books.lock().drop_spare_backups()
     }
 
     /// The memory that a device's sleeping regions have given back, and need in order to wake.
@@ -233,6 +258,15 @@ impl<'a> Books<'a> {
 
     fn parts_of(&self, chosen: &[usize]) -> Vec<Part<'a>> {
         chosen.iter().flat_map(|&index| self.regions[index].parts.iter().cloned()).collect()
+    }
+
+    fn drop_spare_backups(&self) -> Result<()> {
+        let mut outcome = Ok(());
+        for Part { gpu, memory, .. } in self.regions.iter().flat_map(|region| &region.parts) {
+            gpu.allocator
+                .outside_captures(&mut || outcome = outcome.clone().and(memory.lock().drop_spare_backup()));
+        }
+        Ok(outcome?)
     }
 
     fn check_may_sleep(&self, index: usize) -> Result<()> {

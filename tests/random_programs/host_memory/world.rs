@@ -351,6 +351,7 @@ impl World<'_> {
         (0..self.pinned.len()).for_each(|_| self.take(Step::FreePinned { block: 0 }));
         self.allocator.empty_cache().unwrap();
         self.pinned_pool.empty_cache().unwrap();
+        assert!(self.regions.drop_spare_backups().is_ok() || self.has_faults);
         // What the driver refused to take back goes with the region.
         let counters = self.device.counters();
         assert!([counters.held_bytes, counters.host_bytes] == [0; 2] || self.has_faults, "{counters:?}");

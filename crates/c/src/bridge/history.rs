@@ -77,6 +77,8 @@ pub struct cudapool_internal_segment {
     pub pool: cudapool_pool_id,
     pub is_small: bool,
     pub is_expandable: bool,
+    /// Whether it is a region's, or that of a graph which sleeps with one.
+    pub may_sleep: bool,
     /// Rises in the order in which segments came to be.
     pub serial: u64,
     /// The `data` of the context of the call that it came from, or NULL.
@@ -133,7 +135,7 @@ pub unsafe extern "C" fn cudapool_internal_snapshot(visitor: &cudapool_internal_
 fn visit_layout(visitor: &cudapool_internal_visitor, recording: &Recording) {
     for segment in &recording.snapshot.segments {
         let birth = birth_of(segment.address);
-        // A new NCCL group registers the segments of every private pool, which would not follow a region's sleep.
+        let may_sleep = regions::holds(recording.snapshot.device, segment.address);
         let pool = if segment.pool.is_region() { PoolId::GENERAL } else { segment.pool };
         let described = cudapool_internal_segment {
             device: recording.snapshot.device as c_int,
@@ -142,8 +144,8 @@ fn visit_layout(visitor: &cudapool_internal_visitor, recording: &Recording) {
             stream: segment.stream,
             pool: cudapool_pool_id { high: pool.0, low: pool.1 },
             is_small: segment.is_small,
-            is_expandable: segment.is_expandable
-                || regions::holds(recording.snapshot.device, segment.address),
+            is_expandable: segment.is_expandable || may_sleep,
+            may_sleep,
             serial: birth.as_ref().map_or(0, |birth| birth.serial),
             context: context_data(birth.as_ref().and_then(|birth| birth.context.as_ref())),
         };

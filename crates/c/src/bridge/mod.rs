@@ -4,6 +4,7 @@
 // The names are C's.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+mod captures;
 mod history;
 mod host;
 mod memory;

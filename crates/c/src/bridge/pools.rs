@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use cudapool::front_ends::{global, regions};
-use cudapool::{Error, PoolMemory, PoolScope, SegmentSource, Stream};
+use cudapool::front_ends::global;
+use cudapool::{Error, PoolMemory, SegmentSource, Stream};
 
 use super::cudapool_internal_object;
 use crate::boundary::{allocator, allocator_if_used, or_print, status};
@@ -35,7 +35,7 @@ unsafe impl SegmentSource for cudapool_internal_source {
 }
 
 /// PyTorch compares handles, and spells the legacy stream as null.
-fn runtime_handle(stream: Stream) -> *mut CUstream_st {
+pub(super) fn runtime_handle(stream: Stream) -> *mut CUstream_st {
     stream.snapshot_id() as *mut CUstream_st
 }
 
@@ -89,27 +89,6 @@ pub extern "C" fn cudapool_internal_pool_empty(id: cudapool_pool_id) {
             result => result,
         })
     });
-}
-
-/// Until cudapool_pool_end, serves from a private pool the allocations whose stream `accepts`. That counts
-/// as a graph capture. A new pool is as from cudapool_internal_pool_retain.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cudapool_internal_pool_begin_filter(
-    device: c_int,
-    id: cudapool_pool_id,
-    may_export: bool,
-    filter: cudapool_internal_object,
-    accepts: unsafe extern "C" fn(data: *mut c_void, stream: *mut CUstream_st) -> bool,
-) -> cudapool_status {
-    let scope = PoolScope::Filter(Box::new(move |stream| {
-        // Borrowed whole, so that the closure owns the object and not just a copy of its pointer.
-        let filter = &filter;
-        // SAFETY: the function came with this object, which is alive.
-        unsafe { accepts(filter.data, runtime_handle(stream)) }
-    }));
-    status(|| {
-        regions::begin_capture(device as usize, id.into(), PoolMemory::under_pytorch(may_export), scope)
-    })
 }
 
 /// The number of users of a private pool.

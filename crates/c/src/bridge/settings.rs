@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
 
+use cudapool::device::SegmentCalls;
 use cudapool::front_ends::{channel, global};
 
 use super::segments::BirthObserver;
@@ -19,8 +20,6 @@ pub struct cudapool_internal_settings {
     pub garbage_collection_threshold: f64,
     /// Whether new blocks of the general pool lie in pages, where the device has them.
     pub expandable_segments: bool,
-    /// Whether the user asked for that, which makes it so for private pools too.
-    pub is_expandable_by_request: bool,
     /// 0 unless `record` is set.
     pub record_max_entries: u64,
     pub roundup_power2_divisions: [u32; 16],
@@ -39,7 +38,6 @@ pub unsafe extern "C" fn cudapool_internal_get_settings(
             max_split_size: config.max_split_size_bytes().map_or(usize::MAX, |bytes| bytes as usize),
             garbage_collection_threshold: config.garbage_collection_threshold().unwrap_or(0.0),
             expandable_segments: config.expandable_segments().unwrap_or(true),
-            is_expandable_by_request: config.expandable_segments() == Some(true),
             record_max_entries: config.recorded_entries_max().unwrap_or(0),
             roundup_power2_divisions: config.roundup_divisions(),
         };
@@ -56,11 +54,31 @@ pub unsafe extern "C" fn cudapool_internal_apply_settings(text: *const c_char) -
     status(|| global::change_setup(|setup| setup.apply(&unsafe { CStr::from_ptr(text) }.to_string_lossy())))
 }
 
+/// The calls by which PyTorch would make a plain segment. They return the runtime's codes.
+#[repr(C)]
+pub struct cudapool_internal_segment_calls {
+    pub allocate: unsafe extern "C" fn(address: *mut u64, size: usize) -> u32,
+    pub free: unsafe extern "C" fn(address: u64) -> u32,
+    /// Whether a tool has replaced them. It then expects to see all memory, unless the user asks for pages.
+    pub are_hooked: bool,
+}
+
 /// Says that PyTorch allocates here.
 #[unsafe(no_mangle)]
-pub extern "C" fn cudapool_internal_serve_pytorch() -> cudapool_status {
+pub unsafe extern "C" fn cudapool_internal_serve_pytorch(
+    calls: cudapool_internal_segment_calls,
+) -> cudapool_status {
+    let cudapool_internal_segment_calls { allocate, free, are_hooked } = calls;
     status(|| {
-        channel::job::note_install();
+        // SAFETY: the caller gives the runtime's pair, whose library stays loaded, and whose codes are the driver's.
+        unsafe { SegmentCalls { names: ["cudaMalloc", "cudaFree"], allocate, free }.choose() };
+        if are_hooked {
+            global::change_setup(|setup| {
+                setup.prefers_plain_segments = true;
+                Ok(())
+            })?;
+        }
+        serve_a_framework();
         global::observe_every_device(Box::new(|_| Arc::new(BirthObserver)))
     })
 }
@@ -69,7 +87,13 @@ pub extern "C" fn cudapool_internal_serve_pytorch() -> cudapool_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn cudapool_internal_serve_cupy() -> cudapool_status {
     status(|| {
-        channel::job::note_install();
+        serve_a_framework();
         Ok(())
     })
+}
+
+fn serve_a_framework() {
+    channel::job::note_install();
+    #[cfg(target_env = "gnu")]
+    cudapool::front_ends::outsiders::make_room_for_outsiders();
 }

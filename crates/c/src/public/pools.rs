@@ -35,6 +35,7 @@ pub unsafe extern "C" fn cudapool_pool_begin_capture(
             PoolMemory::Default,
             PoolScope::Capture(boundary::stream(stream)),
         )
+        .map(drop)
     })
 }
 

@@ -27,7 +27,8 @@ pub extern "C" fn cudapool_region_end() -> cudapool_status {
 /// blocks keep their addresses and may be freed, but no work may use them until cudapool_wake.
 ///
 /// None sleeps if a name is unknown, a thread is inside one, part of one is pinned with cudapool_pin, a graph is being
-/// captured, or the host has no room for a backup.
+/// captured, the host has no room for a backup, or NCCL is loaded and NCCL_GRAPH_REGISTER is not 0. A backup stays
+/// pinned for the next sleep, until cudapool_host_empty_cache.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cudapool_sleep(names: *const *const c_char, count: usize) -> cudapool_status {
     // SAFETY: the caller gives `count` C strings, and keeps off the blocks.

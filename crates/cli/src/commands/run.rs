@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use cudapool::Config;
 use cudapool::front_ends::channel::job::LISTEN_VARIABLE;
 use cudapool::front_ends::channel::to_watcher::WATCHER_VARIABLE;
-use cudapool::front_ends::record_path;
+use cudapool::front_ends::{RECEIVERS_VARIABLE, record_path};
 
 use super::exit::Exit;
 use super::run_watcher;
@@ -64,8 +64,10 @@ pub fn run(arguments: &Arguments) -> Result<Exit> {
         let path = writable(path).with_context(|| format!("cannot record to {}", path.display()))?;
         command.env(record_path::RUN_VARIABLE, path);
     }
-    if std::env::var_os(LISTEN_VARIABLE).is_none_or(|value| value.is_empty()) {
-        command.env(LISTEN_VARIABLE, "1");
+    for name in [LISTEN_VARIABLE, RECEIVERS_VARIABLE] {
+        if std::env::var_os(name).is_none_or(|value| value.is_empty()) {
+            command.env(name, "1");
+        }
     }
     let watcher =
         (!arguments.quiet || arguments.record.is_some()).then(|| run_watcher::start(arguments.quiet));

@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 use cudapool::front_ends::channel::{DeviceStatus, Status};
 use cudapool::units::{Bytes, waste};
 
+/// A program of a few bytes still holds a page, which as a percentage would only alarm.
+const WASTE_SHOWN_AS_SHARE_MAX: f64 = 10.0;
+
 /// The last that is known of one process.
 #[derive(Default)]
 pub struct Report {
@@ -82,27 +85,28 @@ impl Summary {
             None => String::new(),
         };
         let caveat = if *is_final { "" } else { " (up to a second before the process was ended)" };
-        let describe = |&DeviceStatus {
-                            device,
-                            peak_live_bytes,
-                            peak_reserved_bytes,
-                            time_in_driver_s,
-                            ..
-                        }| {
+        let describe = |status: &DeviceStatus| {
+            let (live_bytes, held_bytes) = (status.peak_live_bytes, status.peak_reserved_bytes);
+            let device = format!("{owner}device {}", status.device);
             if *has_own_pools {
                 return format!(
-                    "{owner}device {device}: peak held {}{caveat}. Burn has pools of its own, so cudapool \
-                         cannot see what is live, and saves it nothing",
-                    Bytes(peak_reserved_bytes),
+                    "{device}: peak held {}{caveat}. Burn has pools of its own, so cudapool cannot see what is live, \
+                     and saves it nothing",
+                    Bytes(held_bytes),
                 );
             }
-            format!(
-                "{owner}device {device}: peak live {}, peak held {}, waste {:.1}%, \
-                 time in the driver {time_in_driver_s:.3} s{caveat}",
-                Bytes(peak_live_bytes),
-                Bytes(peak_reserved_bytes),
-                100.0 * waste(peak_live_bytes, peak_reserved_bytes),
-            )
+            let peaks = format!("peak live {}, peak held {}", Bytes(live_bytes), Bytes(held_bytes));
+            let peaks = match waste(live_bytes, held_bytes) {
+                // Sleeping tensors are live, but take no room.
+                _ if status.peak_sleeping_bytes > 0 => format!(
+                    "peak held {}, not counting up to {} asleep",
+                    Bytes(status.peak_awake_bytes),
+                    Bytes(status.peak_sleeping_bytes)
+                ),
+                share if share <= WASTE_SHOWN_AS_SHARE_MAX => format!("{peaks}, waste {:.1}%", 100.0 * share),
+                _ => format!("{peaks}, waste {}", Bytes(held_bytes.saturating_sub(live_bytes))),
+            };
+            format!("{device}: {peaks}, time in the driver {:.3} s{caveat}", status.time_in_driver_s)
         };
         let failed = status.devices.iter().filter(|device| device.out_of_memory_errors > 0).map(|status| {
             let spill = if status.spill_was_full { ", and the spill was full: raise spill_mb" } else { "" };
@@ -159,5 +163,8 @@ mod tests {
         let of_burn = Report { has_own_pools: true, ..report(0, "/job/a.pickle") };
         let said = Summary::new(false, "/job".into()).lines(vec![of_burn], true);
         assert!(said[0].contains("peak held 4.00 GiB. Burn") && !said[0].contains("waste"));
+        let mut tiny = report(0, "/job/a.pickle");
+        tiny.status.devices[0].peak_live_bytes = 0x400;
+        assert!(Summary::new(false, "/job".into()).lines(vec![tiny], true)[0].contains("waste 4.00 GiB,"));
     }
 }

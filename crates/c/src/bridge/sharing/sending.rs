@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread;
 use std::time::Duration;
 
-use cudapool::front_ends::{global, regions};
+use cudapool::front_ends::{RECEIVERS_VARIABLE, global, regions};
 use cudapool::{Error, MappedPage, Result};
-use once_cell::sync::OnceCell;
+use once_cell::sync::{Lazy, OnceCell};
 use parking_lot::Mutex;
 use sendfd::SendWithFd;
 
@@ -89,12 +89,19 @@ impl Exports {
     fn add(&mut self, span: Span, device: usize, pages: Vec<MappedPage>) -> Result<()> {
         let gpu = gpu(device)?;
         let export = |page: &MappedPage| gpu.export_page(page.handle).map_err(refusal);
-        let is_uniform = pages.iter().all(|page| page.bytes == pages[0].bytes);
-        let descriptors = if is_uniform && self.open_descriptors + pages.len() <= descriptors_to_spare() {
-            pages.iter().map(export).collect::<Result<_>>()?
-        } else {
-            // So that a driver which cannot export says so to the sender.
-            export(&pages[0]).map(|_| Vec::new())?
+        let descriptors = match obstacle_to_stock_receivers(&pages, self.open_descriptors) {
+            None => pages.iter().map(|page| export(page).map(out_of_the_way)).collect::<Result<_>>()?,
+            // One export, so that a driver which cannot make any says so to the sender.
+            Some(_) if std::env::var_os(RECEIVERS_VARIABLE).is_some_and(|value| value == "1") => {
+                export(&pages[0]).map(|_| Vec::new())?
+            }
+            Some(obstacle) => {
+                return Err(Error::InvalidArgument(format!(
+                    "only a process that uses cudapool could open this tensor, since {obstacle}. Send a copy that was \
+                     made under use_mem_pool; or, if every receiver has cudapool, set {RECEIVERS_VARIABLE}=1, as \
+                     `cudapool run` does"
+                )));
+            }
         };
         let key = unguessable().map_err(refusal)?;
         self.open_descriptors += descriptors.len();
@@ -118,10 +125,38 @@ impl Exports {
     }
 }
 
-/// Half of the process's limit. The rest is the program's.
-fn descriptors_to_spare() -> usize {
-    // SAFETY: it takes no pointer.
-    usize::try_from(unsafe { libc::sysconf(libc::_SC_OPEN_MAX) }).unwrap_or(0) / 2
+/// PyTorch without cudapool needs pages of one size, and a descriptor for each that stays open.
+fn obstacle_to_stock_receivers(pages: &[MappedPage], open_descriptors: usize) -> Option<&'static str> {
+    if pages.iter().any(|page| page.bytes != pages[0].bytes) {
+        return Some("its pages differ in size");
+    }
+    let (needed, before) = ((open_descriptors + pages.len()) as u64, *FILE_LIMIT_BEFORE);
+    let limit = libc::rlimit { rlim_cur: before.saturating_add(needed), ..file_limit() };
+    // SAFETY: the argument is a local.
+    let is_raised = limit.rlim_cur <= file_limit().rlim_cur
+        || unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) } == 0;
+    (!is_raised && needed > file_limit().rlim_cur / 2)
+        .then_some("its pages need more open files than `ulimit -Hn` allows")
+}
+
+/// The program's own limit on open files. Ours come on top of that where the hard limit allows, and else take half.
+static FILE_LIMIT_BEFORE: Lazy<u64> = Lazy::new(|| file_limit().rlim_cur);
+
+fn file_limit() -> libc::rlimit {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the output is a local.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
+    limit
+}
+
+/// Gives a descriptor a high number if it can, since the program may need the low ones for `select`.
+fn out_of_the_way(descriptor: OwnedFd) -> OwnedFd {
+    let least = i32::try_from(*FILE_LIMIT_BEFORE).unwrap_or(i32::MAX).min(libc::FD_SETSIZE as i32);
+    // SAFETY: the descriptor is open, and the copy is new.
+    unsafe {
+        let copy = libc::fcntl(descriptor.as_raw_fd(), libc::F_DUPFD_CLOEXEC, least);
+        if copy < 0 { descriptor } else { OwnedFd::from_raw_fd(copy) }
+    }
 }
 
 fn refusal(cause: impl std::fmt::Display) -> Error {
