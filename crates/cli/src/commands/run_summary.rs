@@ -75,7 +75,7 @@ impl Summary {
             return "it was the allocator, but the job asked for no device memory";
         }
         "warning: no process of this job used cudapool. It reaches a Python that imports a CUDA build of torch and \
-         has kept its PYTHONPATH, and a program that calls the driver's cuMemAllocAsync: name its executable, not a script."
+         has kept its PYTHONPATH, and a program that calls the driver's cuMemAllocAsync: if a script hides it, name its executable."
     }
 
     fn figures(&self, Report { pid, status, is_final, has_own_pools }: &Report) -> Vec<String> {
