@@ -11,7 +11,7 @@ pub(crate) mod kernels;
 mod sim;
 mod stream;
 
-pub(crate) use cuda::{Answers, driver, raw_stream};
+pub(crate) use cuda::{Answers, driver, raw_stream, stream_id};
 #[cfg(feature = "unstable")]
 pub use cuda::{CudaDevice, SegmentCalls, sparing_captures};
 #[cfg(not(feature = "unstable"))]

@@ -9,8 +9,8 @@ use once_cell::sync::OnceCell;
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, FrameworkAllocator, MappedPage, Observable, Observer, PoolId, PoolMemory,
-    PoolRules, PoolScope, Snapshot, Stats,
+    Allocation, Allocator, FrameworkAllocator, HomeFree, MappedPage, Observable, Observer, PoolId,
+    PoolMemory, PoolRules, PoolScope, Snapshot, Stats,
 };
 use crate::device::Stream;
 use crate::device::kernels::Kernels;
@@ -158,6 +158,7 @@ impl FrameworkAllocator for SnapshotOnFailure {
             fn wait_for_device(&self) -> Result<bool>;
             fn outside_captures(&self, work: &mut dyn FnMut());
             fn free_ordered(&self, allocation: Allocation, stream: Stream) -> Result<()>;
+            fn free_at_home(&self, free: HomeFree<'_>) -> bool;
             fn record_any_stream(&self, address: u64) -> Result<()>;
         }
     }

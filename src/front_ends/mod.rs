@@ -13,6 +13,7 @@ mod diagnostics;
 mod foreign;
 pub mod global;
 mod holders;
+mod home_stream;
 pub mod host;
 mod idle;
 #[cfg(unix)]

@@ -31,6 +31,7 @@ pub(super) fn in_service() -> bool {
 }
 
 /// Fails once the allocators have been shut down, by a fork or a panic.
+#[inline]
 pub fn check_in_service() -> Result<()> {
     let cause = match SHUTDOWN.load(Ordering::Relaxed) {
         0 => return Ok(()),

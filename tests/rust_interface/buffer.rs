@@ -4,7 +4,9 @@ use std::thread;
 
 use cudapool::{Error, PoolBuffer, PoolId, PoolMemory, PoolScope, Pooled, SegmentSource, Stream};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DriverError, LaunchConfig, PushKernelArg};
+use cudarc::driver::{
+    CudaContext, CudaStream, DevicePtr, DevicePtrMut, DriverError, LaunchConfig, PushKernelArg,
+};
 use cudarc::nvrtc::Ptx;
 
 use crate::{ENDLESS_LAG, announce, live_bytes, standin};
@@ -131,14 +133,61 @@ fn first_use_on_another_stream_waits_for_the_blocks_last_owner() {
     standin::run(&[ENDLESS_LAG], || {
         let context = CudaContext::new(0).unwrap();
         let [home, other] = [(); 2].map(|()| context.new_stream().unwrap());
-        let last_owner = followed(&home, MIB);
-        let old_address = last_owner.1;
-        release(last_owner);
-        // SAFETY: it is never read.
-        let buffer = unsafe { home.pooled().alloc::<u8>(MIB) }.unwrap();
-        let (address, _guard) = buffer.device_ptr(&other);
-        assert_eq!(address, old_address);
-        announce::acquire(address, MIB as u64, other.cu_stream() as usize);
+        let first_uses: [fn(&mut PoolBuffer<u8>, &CudaStream) -> u64; 3] = [
+            |buffer, stream| buffer.device_ptr(stream).0,
+            |buffer, stream| buffer.device_ptr_mut(stream).0,
+            |buffer, stream| buffer.as_view_mut().device_ptr_mut(stream).0,
+        ];
+        for first_use in first_uses {
+            let last_owner = followed(&home, MIB);
+            let old_address = last_owner.1;
+            release(last_owner);
+            // SAFETY: it is never read.
+            let mut buffer = unsafe { home.pooled().alloc::<u8>(MIB) }.unwrap();
+            let address = first_use(&mut buffer, &other);
+            assert_eq!(address, old_address);
+            announce::acquire(address, MIB as u64, other.cu_stream() as usize);
+            home.join(&other).unwrap();
+            release((buffer, address));
+        }
+    });
+}
+
+#[test]
+fn a_threads_memory_serves_the_next_once_its_work_has_finished_and_no_sooner() {
+    standin::run(&[ENDLESS_LAG], || {
+        let stream = CudaContext::new(0).unwrap().per_thread_stream();
+        let request = || {
+            let buffer = followed(&stream, 40 * MIB);
+            let address = buffer.1;
+            release(buffer);
+            address
+        };
+        let on_a_new_thread = || thread::scope(|scope| scope.spawn(request).join().unwrap());
+        let own = request();
+        assert_ne!(on_a_new_thread(), own);
+        stream.synchronize().unwrap();
+        assert_eq!(on_a_new_thread(), own);
+    });
+}
+
+/// The driver would refuse this free. Its fence is captured, and any look at that would spoil the capture.
+#[test]
+fn an_older_buffer_may_be_dropped_in_a_capture_without_a_guard() {
+    standin::run(&[], || {
+        let context = CudaContext::new(0).unwrap();
+        // SAFETY: no buffer changes streams.
+        unsafe { context.disable_event_tracking() };
+        for stream in [context.per_thread_stream(), context.new_stream().unwrap()] {
+            let older = followed(&stream, 40 * MIB);
+            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            release(older);
+            thread::spawn(|| cudapool::global(0).unwrap().empty_cache().unwrap()).join().unwrap();
+            stream.end_capture(CUgraphInstantiate_flags(0)).unwrap();
+            release(followed(&stream, 40 * MIB));
+            cudapool::global(0).unwrap().empty_cache().unwrap();
+            assert_eq!(standin::counters().held, 0);
+        }
     });
 }
 

@@ -102,7 +102,7 @@ fn questions_about_a_buffer_or_the_default_pool_are_answered_for_ours() {
             (cuMemGetAddressRange_v2(&mut start, &mut bytes, second + 999), start, bytes),
             (0, second, 1000)
         );
-        for (attribute, expected_bytes) in [(5, 2 * MIB), (7, 2048)] {
+        for (attribute, expected_bytes) in [(5, 2 * MIB), (6, 2 * MIB), (7, 2048), (8, 2048)] {
             assert_eq!(
                 (cuMemPoolGetAttribute(default_pool(0), attribute, &mut bytes), bytes),
                 (0, expected_bytes)
@@ -199,6 +199,33 @@ fn requests_that_take_turns_on_many_threads_hold_what_one_thread_does() {
 }
 
 #[test]
+fn a_server_that_never_waits_holds_a_cache_for_each_request_on_the_device() {
+    const RUNNING: usize = 3;
+    standin::run(&[KEEPS_CACHE, ENDLESS_LAG], || {
+        let (context, all_done, mut ends) = (CudaContext::new(0).unwrap(), Barrier::new(17), Vec::new());
+        let (answer, answers) = std::sync::mpsc::channel();
+        std::thread::scope(|scope| {
+            for request in 0..16_usize {
+                scope.spawn(|| {
+                    let stream = context.per_thread_stream();
+                    context.bind_to_thread().unwrap();
+                    free_on(raw(&stream), allocate_on(raw(&stream), 40 * MIB));
+                    answer.send(stream.record_event(None).unwrap()).unwrap();
+                    all_done.wait();
+                });
+                ends.push(answers.recv().unwrap());
+                // The device's own progress.
+                (request + 1).checked_sub(RUNNING).inspect(|&finished| ends[finished].synchronize().unwrap());
+            }
+            all_done.wait();
+        });
+        let stats = cudapool::global(0).unwrap().stats();
+        let cost = (standin::counters().peak_held, stats.host_waits, stats.stream_waits);
+        assert_eq!(cost, (RUNNING as u64 * 40 * MIB, 0, 0));
+    });
+}
+
+#[test]
 fn a_thread_whose_work_goes_on_keeps_its_memory_and_is_not_waited_for() {
     standin::run(&[KEEPS_CACHE, ENDLESS_LAG], || {
         let context = CudaContext::new(0).unwrap();
@@ -234,6 +261,42 @@ fn a_free_is_ordered_on_its_own_stream_and_the_host_never_waits() {
         free_on(raw(&other), address);
         allocate_on(raw(&home), MIB);
         assert_eq!(standin::counters().syncs, syncs);
+    });
+}
+
+#[test]
+fn a_free_on_another_contexts_default_stream_is_not_taken_for_one_at_home() {
+    standin::run(&[KEEPS_CACHE, ENDLESS_LAG, ("STANDIN_DEVICES", "2")], || {
+        let [home, other] = [0, 1].map(|device| CudaContext::new(device).unwrap());
+        for stream in [null_mut(), Stream::PER_THREAD.as_raw()] {
+            home.bind_to_thread().unwrap();
+            let blocks = [100, 200, 40 * MIB].map(|bytes| allocate_on(stream, bytes));
+            home.synchronize().unwrap();
+            other.bind_to_thread().unwrap();
+            for block in blocks {
+                let syncs = standin::counters().syncs;
+                free_on(stream, block);
+                assert_eq!(standin::counters().syncs, syncs + 1);
+            }
+        }
+    });
+}
+
+/// Its event must not stand for the work of the stream that had the handle.
+#[test]
+fn a_free_on_a_handle_that_has_changed_streams_unannounced_vouches_for_no_other_block() {
+    let limit = ("CUDAPOOL_ALLOC_CONF", "idle_release_s:off,memory_limit_mb:100");
+    standin::run(&[limit, ENDLESS_LAG, ("STANDIN_RECYCLE", "1")], || {
+        let context = CudaContext::new(0).unwrap();
+        let old = context.new_stream().unwrap();
+        let (handle, outliving) = (raw(&old), allocate_on(raw(&old), 40 * MIB));
+        old.synchronize().unwrap();
+        free_on(handle, allocate_on(handle, 40 * MIB));
+        drop(old);
+        let [new, next] = [(); 2].map(|()| context.new_stream().unwrap());
+        assert_eq!(raw(&new), handle);
+        free_on(handle, outliving);
+        allocate_on(raw(&next), 80 * MIB);
     });
 }
 

@@ -4,6 +4,7 @@
 mod standin;
 
 mod buffer;
+mod calls;
 mod conventions;
 mod diagnostics;
 mod graphs;

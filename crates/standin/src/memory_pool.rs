@@ -12,7 +12,9 @@ use crate::{TOKEN, give, journal, status};
 const REUSE_POLICIES: [u32; 3] = [1, 2, 3];
 const RELEASE_THRESHOLD: u32 = 4;
 const RESERVED_NOW: u32 = 5;
+const RESERVED_HIGH: u32 = 6;
 const USED_NOW: u32 = 7;
+const USED_HIGH: u32 = 8;
 
 struct IdleBlock {
     address: u64,
@@ -25,10 +27,18 @@ struct Pool {
     idle: Vec<IdleBlock>,
     release_threshold_bytes: u64,
     used_bytes: u64,
+    peak_used_bytes: u64,
+    peak_reserved_bytes: u64,
     /// The handle from `cuDeviceSetMemPool`.
     chosen: Option<usize>,
     /// By device, the flags from `cuMemPoolSetAccess`.
     access: [u32; DEVICES_MAX],
+}
+
+impl Pool {
+    fn reserved_bytes(&self) -> u64 {
+        self.used_bytes + self.idle.iter().map(|block| block.bytes).sum::<u64>()
+    }
 }
 
 static POOLS: [Mutex<Pool>; DEVICES_MAX] = [const {
@@ -36,6 +46,8 @@ static POOLS: [Mutex<Pool>; DEVICES_MAX] = [const {
         idle: Vec::new(),
         release_threshold_bytes: 0,
         used_bytes: 0,
+        peak_used_bytes: 0,
+        peak_reserved_bytes: 0,
         chosen: None,
         access: [0; DEVICES_MAX],
     })
@@ -90,7 +102,11 @@ export! {
     fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: u64, pool: usize, stream: usize) {
         let device = device_of_pool(pool)?;
         *address = allocate(device, bytes, stream)?;
-        POOLS[device].lock().unwrap().used_bytes += bytes;
+        let mut pool = POOLS[device].lock().unwrap();
+        pool.used_bytes += bytes;
+        pool.peak_used_bytes = pool.peak_used_bytes.max(pool.used_bytes);
+        pool.peak_reserved_bytes = pool.peak_reserved_bytes.max(pool.reserved_bytes());
+        drop(pool);
         journal::allocated(device, *address, bytes, Some(stream));
         Ok(())
     }
@@ -135,17 +151,24 @@ export! {
     }
     fn cuMemPoolTrimTo(pool: usize, kept_bytes: u64) { trim(device_of_pool(pool)?, kept_bytes) }
     fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: *const u64) {
-        if attribute != RELEASE_THRESHOLD {
-            return if REUSE_POLICIES.contains(&attribute) { Ok(()) } else { Err(code::NOT_SUPPORTED) };
+        let mut pool = POOLS[device_of_pool(pool)?].lock().unwrap();
+        match attribute {
+            RELEASE_THRESHOLD => pool.release_threshold_bytes = *value,
+            RESERVED_HIGH | USED_HIGH if *value != 0 => return Err(code::INVALID_VALUE),
+            RESERVED_HIGH => pool.peak_reserved_bytes = pool.reserved_bytes(),
+            USED_HIGH => pool.peak_used_bytes = pool.used_bytes,
+            _ if REUSE_POLICIES.contains(&attribute) => {}
+            _ => return Err(code::NOT_SUPPORTED),
         }
-        POOLS[device_of_pool(pool)?].lock().unwrap().release_threshold_bytes = *value;
         Ok(())
     }
     fn cuMemPoolGetAttribute(pool: usize, attribute: u32, value: *mut u64) {
         let pool = POOLS[device_of_pool(pool)?].lock().unwrap();
         give(value, match attribute {
             RELEASE_THRESHOLD => pool.release_threshold_bytes,
-            RESERVED_NOW => pool.used_bytes + pool.idle.iter().map(|block| block.bytes).sum::<u64>(),
+            RESERVED_NOW => pool.reserved_bytes(),
+            RESERVED_HIGH => pool.peak_reserved_bytes,
+            USED_HIGH => pool.peak_used_bytes,
             USED_NOW => pool.used_bytes,
             _ => return Err(code::NOT_SUPPORTED),
         })

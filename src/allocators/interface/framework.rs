@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::{Allocation, MappedPage, Observable, PoolId, PoolMemory, PoolRules, PoolScope};
+use super::{Allocation, HomeFree, MappedPage, Observable, PoolId, PoolMemory, PoolRules, PoolScope};
 use crate::allocators::config::Config;
 use crate::allocators::error::Result;
 use crate::device::Stream;
@@ -24,6 +24,12 @@ pub trait FrameworkAllocator: Observable {
     /// `stream`. That costs an event, behind which other streams can have the memory with no wait for the device.
     /// A small block among live ones makes do with the stream's next event.
     fn free_ordered(&self, allocation: Allocation, stream: Stream) -> Result<()>;
+
+    /// The same with fewer driver calls, for this crate's front ends. If it returns false, it has done nothing.
+    #[doc(hidden)]
+    fn free_at_home(&self, _free: HomeFree<'_>) -> bool {
+        false
+    }
 
     /// Frees a block from a stream callback, where neither a driver call nor a wait is allowed. The free
     /// takes effect during a later call.

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod framework;
+mod home_free;
 mod observer;
 pub(super) mod private_pool;
 mod sizes;
@@ -13,6 +14,7 @@ use std::fmt;
 pub use allocation::Allocation;
 pub(crate) use allocation::Issuer;
 pub use framework::FrameworkAllocator;
+pub(crate) use home_free::{Confirmed, Home, HomeFree};
 pub(crate) use observer::Observers;
 pub use observer::{MemoryAction, MemoryEvent, Observable, Observer};
 pub use private_pool::{PoolId, PoolMemory, PoolRules, PoolScope, SegmentSource};

@@ -45,11 +45,16 @@ impl Order {
     }
 
     /// The stream and the pool of an allocation. Memory that is taken during a capture never comes from the general one.
+    #[inline]
     pub fn route(&mut self, handle: Stream) -> DeviceResult<Route> {
-        let mut named = self.name(self.key(handle))?;
+        let named = self.name(self.key(handle))?;
         if !self.has_scopes() && named.capture.is_none() {
             return Ok(Route { stream: named, pool: PoolId::GENERAL, is_captured: false });
         }
+        self.route_by_scopes(handle, named)
+    }
+
+    fn route_by_scopes(&mut self, handle: Stream, mut named: Named) -> DeviceResult<Route> {
         let device = self.device(self.own_device);
         let ask = |handle| (handle != Stream::LEGACY).then(|| device.capture_id(handle).ok().flatten())?;
         // A thread's scope does not say whether a trusted stream is capturing.

@@ -54,12 +54,14 @@ impl Gpu {
         Self { device, finished: NEVER_USED, any_stream, context_fence: None, spare_events: Vec::new() }
     }
 
-    fn take_event(&mut self) -> Option<Arc<Event>> {
+    #[inline]
+    pub fn take_event(&mut self) -> Option<Arc<Event>> {
         let create = || Some(Event { handle: self.device.create_event().ok()?, device: self.device.clone() });
         self.spare_events.pop().or_else(|| create().map(Arc::new))
     }
 
-    fn put_back(&mut self, event: Arc<Event>) {
+    #[inline]
+    pub fn put_back(&mut self, event: Arc<Event>) {
         self.spare_events.extend((Arc::strong_count(&event) == 1).then_some(event));
     }
 
@@ -131,6 +133,7 @@ impl Order {
 
     /// Asks how far a stream has got. It stops at the first answer of "not yet", so it is never a spin.
     pub fn poll(&mut self, id: StreamId) {
+        self.vet_fence(id);
         if !self.streams[&id].fences.is_empty() {
             self.pass(id, self.gpus[&self.streams[&id].key.device].finished);
         }
@@ -140,7 +143,7 @@ impl Order {
     }
 
     pub fn poll_all(&mut self) {
-        let fenced = self.streams.iter().filter(|(_, stream)| !stream.fences.is_empty());
+        let fenced = self.streams.iter().filter(|(_, it)| !it.fences.is_empty() || it.unvetted.is_some());
         fenced.map(|(&id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.poll(id));
         self.poll_context();
     }

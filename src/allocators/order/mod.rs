@@ -5,6 +5,7 @@
 
 mod captures;
 mod fences;
+mod home;
 mod pending;
 mod waits;
 
@@ -71,6 +72,8 @@ struct Known {
     passed: Moment,
     /// Not yet seen to finish, oldest first.
     fences: VecDeque<Fence>,
+    /// One that does not count before [`Order::vet_fence`].
+    unvetted: Option<Fence>,
     /// The addresses of the freed blocks that wait for it, oldest first.
     pending: VecDeque<(Moment, u64)>,
     /// The driver refuses our events on it, so it is another context's, and no wait of ours covers it.
@@ -218,11 +221,6 @@ impl Order {
         stream.standing == Standing::Trusted && stream.key.handle != Stream::PER_THREAD
     }
 
-    /// Whether the key last meant this stream. If it has passed to another since, this one gets no further fence.
-    pub fn was_named_by(&self, id: StreamId, key: StreamKey) -> bool {
-        self.ids.get(&key) == Some(&id)
-    }
-
     pub fn is_trusted(&self, id: StreamId) -> bool {
         self.streams[&id].standing == Standing::Trusted
     }
@@ -291,9 +289,17 @@ impl Order {
 
     fn add(&mut self, key: StreamKey, standing: Standing) -> StreamId {
         self.last_id += 1;
-        let (fences, pending) = Default::default();
-        let known =
-            Known { key, standing, holders: 0, passed: NEVER_USED, fences, pending, is_foreign: false };
+        let (fences, unvetted, pending) = Default::default();
+        let known = Known {
+            key,
+            standing,
+            holders: 0,
+            passed: NEVER_USED,
+            fences,
+            unvetted,
+            pending,
+            is_foreign: false,
+        };
         self.streams.insert(self.last_id, known);
         if !matches!(standing, Standing::Gone(_)) {
             self.ids.insert(key, self.last_id);

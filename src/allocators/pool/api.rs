@@ -11,8 +11,8 @@ use super::{inspect, invariants, pins};
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, FrameworkAllocator, Issuer, MappedPage, MemoryEvent, Observable, Observer,
-    Observers, PoolId, PoolMemory, PoolRules, PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
+    Allocation, Allocator, FrameworkAllocator, HomeFree, Issuer, MappedPage, MemoryEvent, Observable,
+    Observer, Observers, PoolId, PoolMemory, PoolRules, PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
 };
 use crate::device::{CudaDevice, Device, SimDevice, Stream};
 use crate::support::sync::MutexGuard;
@@ -145,6 +145,10 @@ impl FrameworkAllocator for Pool {
         self.shared.free(address, Some(stream), |books| books.free_ordered(address, stream))
     }
 
+    fn free_at_home(&self, free: HomeFree<'_>) -> bool {
+        self.shared.books_for_free().is_some_and(|mut books| books.free_at_home(free, true))
+    }
+
     fn free_from_callback(&self, allocation: Allocation) -> Result<()> {
         self.issuer.redeem(allocation).map(|address| self.shared.queue_free(address, None))
     }
@@ -163,7 +167,9 @@ impl FrameworkAllocator for Pool {
     }
 
     fn trust_stream(&self, stream: Stream) -> Result<()> {
-        self.shared.books().order.trust(stream);
+        let mut books = self.shared.books();
+        books.order.trust(stream);
+        books.clear_shortcuts();
         Ok(())
     }
 

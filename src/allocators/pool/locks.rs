@@ -83,16 +83,23 @@ impl Shared {
         named: Option<Stream>,
         free: impl FnOnce(&mut Books) -> bool,
     ) -> Result<()> {
-        let Some(mut books) = self.books.try_lock_for(FREE_PATIENCE) else {
+        let Some(mut books) = self.books_for_free() else {
             self.queue_free(address, named);
             return Ok(());
         };
+        if free(&mut books) || address == 0 { Ok(()) } else { Err(Error::UnknownAddress(address)) }
+    }
+
+    /// The books, unless they stay busy for longer than a free may wait.
+    #[inline(always)]
+    pub fn books_for_free(&self) -> Option<MutexGuard<'_, Books>> {
+        let mut books = self.books.try_lock_for(FREE_PATIENCE)?;
         // Were this block's free in the queue, it could otherwise come to hit the block's next owner.
         if !self.queued_frees.is_empty() {
             self.drain_queued_frees(&mut books);
             books.announcer.tell();
         }
-        if free(&mut books) || address == 0 { Ok(()) } else { Err(Error::UnknownAddress(address)) }
+        Some(books)
     }
 
     #[cold]

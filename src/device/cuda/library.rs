@@ -101,6 +101,7 @@ pub struct Library {
 }
 
 impl Library {
+    #[inline]
     pub fn get() -> DeviceResult<&'static Self> {
         static LIBRARY: OnceCell<DeviceResult<Library>> = OnceCell::new();
         check_process()?;

@@ -418,21 +418,22 @@ impl Device for CudaDevice {
     }
 
     fn stream_id(&self, stream: Stream) -> DeviceResult<u64> {
-        const CALL: &str = "cuStreamGetId";
-        if let Some(id) = answers::stream_id(stream) {
-            return Ok(id);
-        }
-        let (stream, mut id) = (raw_stream(CALL, stream)?, 0);
-        // SAFETY: the stream is the driver's, and the output is a local.
-        let ask = || check(CALL, unsafe { (self.library.get_stream_id)(stream, &mut id) });
-        self.in_context_untimed(|| relaxed(ask))?;
-        Ok(id)
+        answers::stream_id(stream).map_or_else(|| self.in_context_untimed(|| stream_id(stream)), Ok)
     }
 
     fn watch_capture(&self, stream: Stream) -> DeviceResult<Box<dyn CaptureWatch>> {
         raw_stream("cuStreamGetCaptureInfo", stream)?;
         Ok(Box::new(capture_watch::CudaCaptureWatch::new(self, stream)?))
     }
+}
+
+/// `cuStreamGetId`, in the thread's own context. It would spoil a capture of the stream.
+#[inline]
+pub(crate) fn stream_id(stream: Stream) -> DeviceResult<u64> {
+    const CALL: &str = "cuStreamGetId";
+    let (ask, stream, mut id) = (Library::get()?.get_stream_id, raw_stream(CALL, stream)?, 0);
+    // SAFETY: the stream is the driver's, and the output is a local.
+    check(CALL, unsafe { ask(stream, &mut id) }).map(|()| id)
 }
 
 #[inline]

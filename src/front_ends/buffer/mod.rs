@@ -5,6 +5,7 @@ mod errors;
 mod pinned;
 mod pool_buffer;
 mod pooled;
+mod questions;
 
 pub use capture::{PoolCapture, PoolGraph};
 pub use pinned::PinnedBuffer;

@@ -1,12 +1,13 @@
 //! The buffer: a `CudaSlice` that the driver never gets to free.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, RangeBounds};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstreamCaptureStatus};
+use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, DriverError,
     LaunchArgs, PushKernelArg, SyncOnDrop,
@@ -14,10 +15,10 @@ use cudarc::driver::{
 
 use super::capture;
 use super::errors::{check_primary, failed};
+use super::questions::{confirm_free, uncaptured};
 use crate::allocators::error::{Error, Result};
-use crate::allocators::interface::Allocation;
-use crate::device::{Answers, Device, Stream};
-use crate::front_ends::contexts;
+use crate::allocators::interface::{Allocation, HomeFree};
+use crate::device::Stream;
 use crate::front_ends::global::{self, global};
 use crate::front_ends::room::{begin_driver_capture, end_driver_capture};
 use crate::front_ends::with_neighbours;
@@ -48,6 +49,8 @@ struct Block {
     home: Stream,
     /// For the per-thread stream, the thread whose stream that was.
     home_thread: Option<u64>,
+    /// New events order nothing, so until its first use no other stream would wait for the block's last user.
+    is_unordered: AtomicBool,
 }
 
 impl<T: DeviceRepr> PoolBuffer<T> {
@@ -56,9 +59,8 @@ impl<T: DeviceRepr> PoolBuffer<T> {
     pub(super) unsafe fn uninitialised(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
         // SAFETY: the caller's promise is passed on.
         let mut buffer = unsafe { Self::unordered(stream, len) }?;
-        // New events order nothing. Recording a write makes any other stream wait for the block's last user.
-        if buffer.block.is_some() {
-            drop(buffer.slice.device_ptr_mut(stream));
+        if let Some(block) = &mut buffer.block {
+            *block.is_unordered.get_mut() = stream.context().is_managing_stream_synchronization();
         }
         Ok(buffer)
     }
@@ -70,30 +72,21 @@ impl<T: DeviceRepr> PoolBuffer<T> {
         let overflow = || Error::InvalidArgument("the buffer's size overflows".into());
         let bytes = len.checked_mul(size_of::<T>()).ok_or_else(overflow)?;
         check_primary(stream)?;
-        // This also brings out any error that cudarc has parked, which `upgrade_device_ptr` would unwrap.
-        let capture = stream.capture_status().map_err(failed("cuStreamIsCapturing"))?;
-        let is_capturing = capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        if is_capturing && !capture::is_guarded(stream)? {
+        let home = Stream::from_handle(stream.cu_stream() as usize);
+        let answers = uncaptured(stream, home).map_err(failed("cuStreamIsCapturing"))?;
+        if answers.is_none() && !capture::is_guarded(stream)? {
             // SAFETY: the caller's promise is passed on.
             let slice = from_driver(stream, || unsafe { stream.alloc(len) })?;
             return Ok(Self { slice: ManuallyDrop::new(slice), block: None });
         }
-        let (allocator, home) =
-            (global(stream.context().ordinal())?, Stream::from_handle(stream.cu_stream() as usize));
+        let allocator = global(stream.context().ordinal())?;
         let allocate = || allocator.allocate(bytes as u64, home);
-        let address = if is_capturing {
-            allocate()
-        } else {
-            // Asking for the capture has made the context current.
-            let context = stream.context().cu_ctx();
-            Answers { context, stream: home, stream_id: stream_id(stream, home) }.during(allocate)
-        }
-        .map_err(with_neighbours)?
-        .address();
+        let address =
+            answers.map_or_else(allocate, |it| it.during(allocate)).map_err(with_neighbours)?.address();
         // SAFETY: the block is this buffer's alone, large enough and aligned, and `drop` leaks the slice.
         let slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, len) });
         let home_thread = (home == Stream::PER_THREAD).then(this_thread);
-        Ok(Self { slice, block: Some(Block { address, home, home_thread }) })
+        Ok(Self { slice, block: Some(Block { address, home, home_thread, is_unordered: false.into() }) })
     }
 
     /// A pooled copy, on the same stream.
@@ -119,23 +112,6 @@ impl<T: DeviceRepr> PoolBuffer<T> {
         }
         Ok(buffer)
     }
-}
-
-/// The driver's id of a stream that is not capturing. One `CudaStream` is one stream for life, so it is asked once.
-fn stream_id(stream: &Arc<CudaStream>, handle: Stream) -> Option<u64> {
-    thread_local!(static LAST: RefCell<(Weak<CudaStream>, Option<u64>)> = const { RefCell::new((Weak::new(), None)) });
-    if handle == Stream::LEGACY || handle == Stream::PER_THREAD {
-        return None;
-    }
-    let look_up = |last: &RefCell<(Weak<CudaStream>, Option<u64>)>| {
-        let mut last = last.borrow_mut();
-        if last.0.as_ptr() != Arc::as_ptr(stream) {
-            let primary = contexts::of_device(stream.context().ordinal()).ok()?;
-            *last = (Arc::downgrade(stream), primary.device.stream_id(handle).ok());
-        }
-        last.1
-    };
-    LAST.try_with(look_up).ok()?
 }
 
 /// Makes an allocation of the driver's, with as much of the cache given back as the capture allows if need be.
@@ -226,7 +202,25 @@ impl<T> PoolBuffer<T> {
 
     fn used_mut(&mut self) -> &mut CudaSlice<T> {
         self.note_thread();
+        if self.take_is_unordered() {
+            // A write on any stream waits for the last read.
+            drop(self.slice.device_ptr(self.slice.stream()));
+        }
         &mut self.slice
+    }
+
+    fn take_is_unordered(&self) -> bool {
+        self.block
+            .as_ref()
+            .is_some_and(|it| it.is_unordered.load(Relaxed) && it.is_unordered.swap(false, Relaxed))
+    }
+
+    /// Before a use on a stream that is known, which costs nothing if that is the buffer's own.
+    fn order_first_use(&self, stream: &CudaStream) {
+        let home = self.slice.stream();
+        if self.take_is_unordered() && stream.cu_stream() != home.cu_stream() {
+            home.context().record_err(stream.join(home));
+        }
     }
 }
 
@@ -255,15 +249,19 @@ impl<T> Drop for PoolBuffer<T> {
         slice.leak();
         // On another thread, the per-thread stream is not ordered behind the block's own.
         let is_at_home = block.home_thread.is_none_or(|home_thread| home_thread == this_thread());
-        let free = |allocation| {
-            if is_at_home {
-                allocator.free_ordered(allocation, block.home)
+        let (address, home) = (block.address, block.home);
+        let free = || {
+            let confirm = &|to_do| confirm_free(context, home, to_do);
+            if !is_at_home {
+                allocator.free(Allocation::at(address))
+            } else if allocator.free_at_home(HomeFree { address, stream: home, confirm }) {
+                Ok(())
             } else {
-                allocator.free(allocation)
+                allocator.free_ordered(Allocation::at(address), home)
             }
         };
         // A block that could not be ordered is lost, which is better than reused too soon.
-        let freed = context.check_err().and_then(|()| Ok(free(Allocation::at(block.address))?));
+        let freed = context.check_err().and_then(|()| Ok(free()?));
         context.record_err(parked.and(freed));
     }
 }
@@ -293,12 +291,14 @@ impl<T> DeviceSlice<T> for PoolBuffer<T> {
 
 impl<T> DevicePtr<T> for PoolBuffer<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.order_first_use(stream);
         CudaSlice::device_ptr(self, stream)
     }
 }
 
 impl<T> DevicePtrMut<T> for PoolBuffer<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.order_first_use(stream);
         self.used_mut().device_ptr_mut(stream)
     }
 }

@@ -1,17 +1,16 @@
 //! Each intercepted call's guarantees, in the pool's terms. `Ok(None)` leaves the call to the driver.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-
 use super::drivers_pool;
 use crate::allocators::error::{Error, Result};
-use crate::allocators::interface::{Allocation, BlockState, FrameworkAllocator};
-use crate::device::{Answers, Stream, driver, raw_stream};
+use crate::allocators::interface::{Allocation, BlockState, Confirmed, FrameworkAllocator, Home, HomeFree};
+use crate::device::{Answers, Stream, stream_id};
 use crate::front_ends::contexts::{self, Primary};
 use crate::front_ends::global::{self, global};
-use crate::front_ends::room;
+use crate::front_ends::{home_stream, room};
 
 /// `cuMemFree`. For memory from `cuMemAllocAsync` it waits for nothing: the program has seen the work finish.
 pub fn free(address: u64) -> Result<Option<()>> {
@@ -20,40 +19,88 @@ pub fn free(address: u64) -> Result<Option<()>> {
 }
 
 /// `cuMemAllocAsync`. In a capture the driver makes it a node of the graph, which then owns the memory.
+#[inline]
 pub fn allocate_on(bytes: u64, stream: Stream) -> Result<Option<u64>> {
-    match contexts::of_stream(stream) {
-        Some(primary) if !is_capturing(stream)? && drivers_pool::is_replaced(primary.ordinal())? => {
+    match uncaptured(stream) {
+        Some((primary, answers)) if drivers_pool::is_replaced(primary.ordinal())? => {
             let allocator = global(primary.ordinal())?;
-            Ok(Some(answers(primary, stream).during(|| allocator.allocate(bytes, stream))?.address()))
+            Ok(Some(answers.during(|| allocator.allocate(bytes, stream))?.address()))
         }
         _ => Ok(None),
     }
 }
 
-/// What finding the context of a stream, and that it is not capturing, has shown.
-fn answers(primary: &Primary, stream: Stream) -> Answers {
-    let is_current = stream == Stream::LEGACY || stream == Stream::PER_THREAD;
-    Answers { context: if is_current { primary.context() } else { null_mut() }, stream, stream_id: None }
+/// The primary context of a stream that is not capturing, and what finding that out has shown.
+#[inline]
+fn uncaptured(stream: Stream) -> Option<(&'static Primary, Answers)> {
+    // A stream's id is never given to another, so it stands for the context too, and saves that question.
+    const SLOTS: usize = 31;
+    thread_local!(static BY_ID: [Cell<Option<(u64, &'static Primary)>>; SLOTS] = const { [const { Cell::new(None) }; SLOTS] });
+    if global::check_in_service().is_err() || is_capturing(stream).ok()? {
+        return None;
+    }
+    if is_default(stream) {
+        let primary = contexts::of_stream(stream)?;
+        return Some((primary, Answers { context: primary.context(), stream, stream_id: None }));
+    }
+    let id = stream_id(stream).ok()?;
+    let primary = BY_ID.with(|slots| {
+        let slot = &slots[id as usize % SLOTS];
+        if slot.get().is_none_or(|(known, _)| known != id) {
+            slot.set(Some((id, contexts::of_stream(stream)?)));
+        }
+        slot.get().map(|(_, primary)| primary)
+    })?;
+    Some((primary, Answers { context: null_mut(), stream, stream_id: Some(id) }))
+}
+
+/// Whether the handle means a stream of whichever context is current.
+#[inline]
+fn is_default(stream: Stream) -> bool {
+    stream == Stream::LEGACY || stream == Stream::PER_THREAD
 }
 
 /// `cuMemFreeAsync`, on any stream of any device.
+#[inline]
 pub fn free_on(address: u64, stream: Stream) -> Result<Option<()>> {
     if !has_pools() {
         return Ok(None);
     }
-    let primary = contexts::of_stream(stream);
-    let is_capturing = primary.is_some() && is_capturing(stream)?;
-    if let Some(primary) = primary.filter(|_| !is_capturing)
-        && let Some(allocator) = global::existing(primary.ordinal())?
-        // A busy pool queues a free without looking at the address.
-        && allocator.owns(address)
+    if let Ok((device, allocator)) = global::owner(address)
+        && allocator.free_at_home(HomeFree {
+            address,
+            stream,
+            confirm: &|home| confirm(device, stream, home),
+        })
     {
-        return answers(primary, stream)
-            .during(|| allocator.free_ordered(Allocation::at(address), stream))
-            .map(Some);
+        return Ok(Some(()));
     }
-    let Some((_, allocator)) = owner(address)? else { return Ok(None) };
-    if is_capturing {
+    free_elsewhere(address, stream)
+}
+
+#[inline]
+fn confirm(device: usize, stream: Stream, home: Home) -> Option<Confirmed> {
+    // An event on the legacy stream would spoil a blocking stream's capture.
+    let must_ask = stream != Stream::LEGACY || home.fence.is_some();
+    if must_ask && home_stream::is_capturing(stream).ok()? {
+        return None;
+    }
+    let is_home = if is_default(stream) {
+        home_stream::is_in_context(contexts::of_device(device).ok()?.context(), home)
+    } else {
+        home.driver_id? == stream_id(stream).ok()?
+    };
+    is_home.then(|| home_stream::record_fence(stream, home, Confirmed::Fully))?
+}
+
+#[cold]
+fn free_elsewhere(address: u64, stream: Stream) -> Result<Option<()>> {
+    // A busy pool would queue the free without looking at the address.
+    let Some((device, allocator)) = owner(address)? else { return Ok(None) };
+    if let Some((_, answers)) = uncaptured(stream).filter(|(primary, _)| primary.ordinal() == device) {
+        return answers.during(|| allocator.free_ordered(Allocation::at(address), stream)).map(Some);
+    }
+    if is_capturing(stream)? {
         // The driver's rule too: a replay would free the memory again.
         let cause =
             format!("{address:#x} was allocated outside the graph capture, so it cannot be freed in it");
@@ -66,8 +113,9 @@ pub fn free_on(address: u64, stream: Stream) -> Result<Option<()>> {
 
 /// Before `cuStreamDestroy`.
 pub fn retire(stream: Stream) -> Result<()> {
-    let is_destroyable = stream != Stream::LEGACY && stream != Stream::PER_THREAD;
-    if is_destroyable && let Some((_, allocator)) = existing_pool(stream)? {
+    if !is_default(stream)
+        && let Some((_, allocator)) = existing_pool(stream)?
+    {
         allocator.retire_stream(stream)?;
     }
     Ok(())
@@ -110,13 +158,10 @@ fn has_pools() -> bool {
     global::devices().next().is_some()
 }
 
-/// Asked as the program would ask, in the thread's own context. The legacy stream cannot be captured.
+/// The legacy stream cannot be captured.
+#[inline]
 pub fn is_capturing(stream: Stream) -> Result<bool> {
-    let (raw, mut status) = (raw_stream("cuStreamIsCapturing", stream)?, CU_STREAM_CAPTURE_STATUS_NONE);
-    if stream != Stream::LEGACY {
-        driver!(cuStreamIsCapturing(raw, &mut status))?;
-    }
-    Ok(status != CU_STREAM_CAPTURE_STATUS_NONE)
+    Ok(stream != Stream::LEGACY && home_stream::is_capturing(stream)?)
 }
 
 /// The pool whose memory holds `address`, live or not. Passed on, a second free could take a whole segment.

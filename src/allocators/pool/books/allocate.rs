@@ -6,6 +6,7 @@ use crate::allocators::interface::{
     ALIGNMENT_BYTES, MemoryAction, PoolId, PoolMemory, REQUEST_BYTES_MAX, SHARED_SEGMENT_BLOCK_BYTES,
     SMALL_BYTES_MAX, rounded_bytes,
 };
+use crate::allocators::order::Route;
 use crate::allocators::pool::heap::{ArenaId, ArenaKey, BlockId, Class, Fit};
 use crate::device::{DeviceResult, Stream};
 
@@ -14,16 +15,19 @@ impl Books {
     #[inline(always)]
     pub fn allocate_warm(&mut self, request_bytes: u64, handle: Stream) -> Option<u64> {
         let shortcut = *self.shortcuts.iter().flatten().find(|shortcut| shortcut.handle == handle)?;
+        let arena = if request_bytes <= SMALL_BYTES_MAX { shortcut.small } else { shortcut.large };
+        self.take_plain(arena, request_bytes)
+    }
+
+    /// Hands out a block of an arena that a shortcut has led to.
+    #[inline(always)]
+    fn take_plain(&mut self, arena: ArenaId, request_bytes: u64) -> Option<u64> {
         if !(1..=self.plain_request_bytes_max).contains(&request_bytes) {
             return None;
         }
         let bytes = (request_bytes + ALIGNMENT_BYTES - 1) & !(ALIGNMENT_BYTES - 1);
         let is_small = bytes <= SMALL_BYTES_MAX;
-        let (arena, remainder_bytes_min) = if is_small {
-            (shortcut.small, ALIGNMENT_BYTES)
-        } else {
-            (shortcut.large, self.large_fit.remainder_bytes_min)
-        };
+        let remainder_bytes_min = if is_small { ALIGNMENT_BYTES } else { self.large_fit.remainder_bytes_min };
         let fit = Fit { remainder_bytes_min, excess_bytes_max: u64::MAX };
         let (address, bytes) = self.heap.allocate(arena, bytes, request_bytes, fit)?;
         self.tally.allocate_warm(is_small, bytes, request_bytes);
@@ -31,8 +35,22 @@ impl Books {
     }
 
     /// Any other allocation of 1 to `REQUEST_BYTES_MAX` bytes that the cache can serve as it is.
+    #[inline]
     pub fn allocate_cached(&mut self, request_bytes: u64, handle: Stream) -> DeviceResult<Option<u64>> {
-        let request = self.request(request_bytes, handle)?;
+        let route = self.order.route(handle)?;
+        let checked = (route.stream.id, request_bytes <= SMALL_BYTES_MAX);
+        if route.pool == PoolId::GENERAL
+            && let Some(&arena) = self.checked_shortcuts.get(&checked)
+            && let Some(address) = self.take_plain(arena, request_bytes)
+        {
+            return Ok(Some(address));
+        }
+        Ok(self.allocate_with_care(request_bytes, handle, route))
+    }
+
+    #[inline(never)]
+    fn allocate_with_care(&mut self, request_bytes: u64, handle: Stream, route: Route) -> Option<u64> {
+        let request = self.request_by(route, request_bytes, handle);
         if self.order.has_pending() && self.order.has_stranded_frees() {
             self.order.fence_stranded_frees();
         }
@@ -41,25 +59,32 @@ impl Books {
         let is_routine =
             !self.order.has_pending() && !self.order.has_scopes() && !self.announcer.watches_blocks();
         let is_new = || self.shortcuts.iter().flatten().all(|shortcut| shortcut.handle != handle);
-        if is_routine && self.order.is_certain(key.stream) && is_new() {
+        let is_certain = self.order.is_certain(key.stream);
+        let is_plain = key.pool == PoolId::GENERAL && request_bytes <= self.plain_request_bytes_max;
+        if is_routine && is_certain && is_new() {
             let [small, large] =
                 [Class::Small, Class::Large].map(|class| self.open_arena(ArenaKey { class, ..key }, handle));
             self.shortcuts.rotate_right(1);
             self.shortcuts[0] = Some(Shortcut { handle, small, large });
+        } else if is_routine && !is_certain && is_plain {
+            self.checked_shortcuts.insert((key.stream, key.class == Class::Small), request.arena);
         }
-        Ok(self.take_cached(&request))
+        self.take_cached(&request)
     }
 
     /// Finds the arena that serves a request.
     pub fn request(&mut self, request_bytes: u64, handle: Stream) -> DeviceResult<Request> {
-        let route = self.order.route(handle)?;
+        self.order.route(handle).map(|route| self.request_by(route, request_bytes, handle))
+    }
+
+    fn request_by(&mut self, route: Route, request_bytes: u64, handle: Stream) -> Request {
         self.private.note_route(route);
         let bytes = rounded_bytes(request_bytes, &self.config);
         let (class, is_expandable) = (Class::of(bytes, &self.config), self.is_expandable(route.pool));
         let mut key = ArenaKey { pool: route.pool, stream: route.stream.id, class, is_expandable };
         key.is_expandable &= key.pool == PoolId::GENERAL || !self.fits_first_segment(key, bytes);
         let arena = self.open_arena(key, handle);
-        Ok(Request { bytes, request_bytes, stream: route.stream, arena, key, fit: self.fit(key) })
+        Request { bytes, request_bytes, stream: route.stream, arena, key, fit: self.fit(key) }
     }
 
     /// Hands out the best fit, if it has its memory.

@@ -2,7 +2,7 @@
 
 use super::Books;
 use crate::allocators::error::{Error, Result};
-use crate::allocators::interface::{MemoryAction, PoolId};
+use crate::allocators::interface::{Confirmed, HomeFree, MemoryAction, PoolId};
 use crate::allocators::order::{Moment, NEVER_USED, Named, StreamKey};
 use crate::allocators::pool::heap::{BlockId, State};
 use crate::device::Stream;
@@ -39,26 +39,35 @@ impl Books {
     }
 
     /// [`Self::free`], where all uses of the block are ordered before this point of the stream.
-    pub fn free_ordered(&mut self, address: u64, handle: Stream) -> bool {
-        let Some(id) = self.heap.withdraw(address) else { return false };
-        let (key, block, arena) = (self.order.key(handle), &self.heap.blocks()[id], self.heap.arena_of(id));
-        // Another stream can do little with a small block among live ones, so the next fence is soon enough for it.
-        if arena.is_small()
-            && arena.active_blocks > 1
-            && arena.key.pool == PoolId::GENERAL
-            && !self.order.is_recorded(address)
-            && self.order.was_named_by(arena.key.stream, key)
-        {
-            self.announcer.note_block(MemoryAction::FreeRequested, address, block.request_bytes, arena);
-            self.tally.begin_pending(true, block.bytes, block.request_bytes);
-            self.heap.set_pending(id, true);
-            let now = self.order.advance();
-            self.complete_free(id, now);
-            self.announcer.tell();
-        } else {
-            let named = self.record(id, key);
+    pub fn free_ordered(&mut self, address: u64, stream: Stream) -> bool {
+        // If the handle has passed to a new stream, the old one gets no further fence, which is safe.
+        let confirm = &|_| Some(Confirmed::Fully);
+        if !self.free_at_home(HomeFree { address, stream, confirm }, false) {
+            let Some(id) = self.heap.withdraw(address) else { return false };
+            let named = self.record(id, self.order.key(stream));
             self.free_on_time(id, named, true);
         }
+        true
+    }
+
+    /// The warm form of that, with no heap allocation. False leaves everything as it was.
+    #[inline]
+    pub fn free_at_home(&mut self, free: HomeFree, can_fence: bool) -> bool {
+        let Some(id) = self.heap.find_live(free.address) else { return false };
+        let (block, arena) = (&self.heap.blocks()[id], self.heap.arena_of(id));
+        // Another stream can do little with a small block among live ones, so the next fence is soon enough for it.
+        let needs_fence = !arena.is_small() || arena.active_blocks == 1;
+        if block.state != State::Live || arena.key.pool != PoolId::GENERAL || (needs_fence && !can_fence) {
+            return false;
+        }
+        let Some(now) = self.order.free_at_home(arena.key.stream, free, needs_fence) else { return false };
+        for action in [MemoryAction::FreeRequested, MemoryAction::FreeCompleted] {
+            self.announcer.note_block(action, block.address, block.request_bytes, arena);
+        }
+        self.tally.free(arena.is_small(), block.bytes, block.request_bytes);
+        self.heap.withdraw(free.address);
+        self.heap.free_ordered(id, now);
+        self.announcer.tell();
         true
     }
 

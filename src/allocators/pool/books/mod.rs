@@ -19,7 +19,7 @@ use super::pages::PageTable;
 use super::tally::Tally;
 use crate::allocators::config::Config;
 use crate::allocators::interface::{ALIGNMENT_BYTES, PoolId, REQUEST_BYTES_MAX, Stats};
-use crate::allocators::order::{Moment, Named, Order};
+use crate::allocators::order::{Moment, Named, Order, StreamId};
 use crate::allocators::private::PrivatePools;
 use crate::device::{Device, Stream};
 use crate::support::thread::ExitHook;
@@ -71,6 +71,8 @@ pub struct Books {
     pub announcer: Announcer,
     /// Newest first. Empty whenever an allocation has more to do than take a block.
     shortcuts: [Option<Shortcut>; 4],
+    /// The same for a stream that each allocation checks first: by its id, and whether the block is small.
+    checked_shortcuts: FxHashMap<(StreamId, bool), ArenaId>,
     /// Requests up to this size are touched by neither `roundup_power2_divisions` nor `max_split_size_mb`.
     plain_request_bytes_max: u64,
     large_fit: Fit,
@@ -99,6 +101,7 @@ impl Books {
             stats,
             announcer,
             shortcuts: [None; 4],
+            checked_shortcuts: FxHashMap::default(),
             plain_request_bytes_max: 0,
             large_fit: Fit::NO_SPLIT,
         };
@@ -130,6 +133,7 @@ impl Books {
 
     pub fn clear_shortcuts(&mut self) {
         self.shortcuts = [None; 4];
+        self.checked_shortcuts.clear();
     }
 
     pub fn release_destroyed_graphs(&mut self) {

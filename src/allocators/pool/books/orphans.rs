@@ -9,6 +9,22 @@ use crate::device::{DeviceResult, Stream};
 /// One owner that went without notice may be chance. A second shows that the program has one for each request.
 const GONE_OWNERS_MAX: usize = 2;
 
+/// Whose an idle arena is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Owner {
+    Gone,
+    /// Another thread's, for a thread that asks. A server's requests wander from one to the next.
+    Thread,
+    /// A stream's, which may be alive or have gone without notice.
+    Unknown,
+}
+
+struct Donor {
+    owner: Owner,
+    last_free: Moment,
+    arena: ArenaId,
+}
+
 impl Books {
     /// The work that may still use what was freed in an arena at `moment`.
     pub fn last_use(&self, arena: &Arena, moment: Moment) -> LastUse {
@@ -31,63 +47,67 @@ impl Books {
             return Ok(());
         }
         self.forget_empty_arenas(|order, arena| order.has_gone(arena.key.stream));
-        let is_idle_twin = |(_, it): &(ArenaId, &Arena)| {
-            (it.key.class, it.key.is_expandable, it.active_blocks) == (key.class, key.is_expandable, 0)
-                && !it.segments.is_empty()
-                && !self.order.is_trusted(it.key.stream)
-        };
-        let idle = self.heap.arenas_in(PoolId::GENERAL).filter(is_idle_twin);
-        // Those that have gone for certain come first, and then the longest idle.
-        let mut idle: Vec<_> =
-            idle.map(|(id, it)| (!self.order.has_gone(it.key.stream), it.last_free(), id)).collect();
-        idle.sort_unstable();
-        let gone = idle.partition_point(|&(may_live, ..)| !may_live);
-        // A server's requests wander from thread to thread. The arena that served last is the likeliest to be warm.
-        let is_threads = |id: ArenaId| self.heap.arena(id).handle == Stream::PER_THREAD;
-        let of_threads =
-            idle[gone..].iter().rev().filter(|&&(.., id)| is_threads(request.arena) && is_threads(id));
-        let of_threads: Vec<_> = of_threads.copied().collect();
-        for (_, moment, id) in of_threads {
-            self.order.poll(self.heap.arena(id).key.stream);
-            if self.order.is_over(self.last_use(self.heap.arena(id), moment)) {
-                self.take_over(request, id, None);
-                return Ok(());
-            }
-        }
-        idle.truncate(if idle.len() >= IDLE_STREAMS_MAX { usize::MAX } else { gone });
-        idle.iter().for_each(|&(.., id)| self.order.poll(self.heap.arena(id).key.stream));
+        let donors = self.donors(request);
         self.order.poll_context();
-
-        let find = |books: &Self, is_usable: &dyn Fn(LastUse) -> bool| {
-            let mut uses =
-                idle.iter().map(|&(_, moment, id)| (id, books.last_use(books.heap.arena(id), moment)));
-            uses.find(|&(_, last_use)| is_usable(last_use))
-        };
-        let finished = |books: &Self| find(books, &|last_use| books.order.is_over(last_use));
-        if idle.len() >= GONE_OWNERS_MAX
-            && finished(self).is_none()
-            && find(self, &|it| self.order.has_fence(it)).is_none()
-        {
-            self.order.fence_own_context(idle[0].1);
+        let mut finished = donors.iter().find(|donor| {
+            self.order.poll(self.heap.arena(donor.arena).key.stream);
+            self.order.is_over(self.last_use_of(donor))
+        });
+        let fenced = |books: &Self| donors.iter().find(|it| books.order.has_fence(books.last_use_of(it)));
+        let count = |owner: Owner| donors.iter().filter(|donor| donor.owner == owner).count();
+        let is_pile = count(Owner::Gone) >= GONE_OWNERS_MAX || donors.len() >= IDLE_STREAMS_MAX;
+        if finished.is_none() && is_pile && fenced(self).is_none() {
+            self.order.fence_own_context(donors.iter().map(|it| it.last_free).min().unwrap_or(NEVER_USED));
+            finished = donors.iter().find(|donor| self.order.is_over(self.last_use_of(donor)));
         }
-        let (id, awaited) = match finished(self) {
-            Some((id, _)) => (id, None),
+        let (donor, awaited) = match (finished, fenced(self)) {
+            (Some(donor), _) => (donor, None),
             // A host that runs far ahead of the device must not fill the card.
-            None if gone >= IDLE_STREAMS_MAX && self.config.cross_stream_waits => {
-                let Some((id, last_use)) = find(self, &|it| self.order.has_fence(it)) else { return Ok(()) };
-                self.order.make_wait(request.stream, last_use)?;
+            (None, Some(donor))
+                if count(Owner::Gone) >= IDLE_STREAMS_MAX && self.config.cross_stream_waits =>
+            {
+                self.order.make_wait(request.stream, self.last_use_of(donor))?;
                 self.stats.stream_waits += 1;
-                (id, Some(self.order.advance()))
+                (donor, Some(self.order.advance()))
             }
-            None => return Ok(()),
+            _ => return Ok(()),
         };
-        self.take_over(request, id, awaited);
+        self.order.let_go(self.heap.arena(donor.arena).key.stream);
+        self.heap.replace_arena(request.arena, donor.arena, awaited);
         Ok(())
     }
 
-    fn take_over(&mut self, request: &Request, idle: ArenaId, awaited: Option<Moment>) {
-        self.order.let_go(self.heap.arena(idle).key.stream);
-        self.heap.replace_arena(request.arena, idle, awaited);
+    /// The idle arenas that could take the place of a request's, in the order in which they are tried.
+    fn donors(&self, request: &Request) -> Vec<Donor> {
+        let (key, handle) = (request.key, self.heap.arena(request.arena).handle);
+        let is_idle_twin = |(_, it): &(ArenaId, &Arena)| {
+            it.active_blocks == 0
+                && (it.key.pool, it.key.class, it.key.is_expandable)
+                    == (key.pool, key.class, key.is_expandable)
+                && !it.segments.is_empty()
+                && !self.order.is_trusted(it.key.stream)
+        };
+        let donor = |(arena, it): (ArenaId, &Arena)| {
+            let owner = match (it.handle, handle) {
+                _ if self.order.has_gone(it.key.stream) => Owner::Gone,
+                (Stream::PER_THREAD, Stream::PER_THREAD) => Owner::Thread,
+                _ => Owner::Unknown,
+            };
+            Donor { owner, last_free: it.last_free(), arena }
+        };
+        let mut donors: Vec<_> = self.heap.arenas().filter(is_idle_twin).map(donor).collect();
+        if donors.len() < IDLE_STREAMS_MAX {
+            donors.retain(|donor| donor.owner != Owner::Unknown);
+        }
+        // The longest idle is the likeliest to have finished, but a thread's that served last is the likeliest to be warm.
+        donors.sort_unstable_by_key(|it| {
+            (it.owner, if it.owner == Owner::Thread { !it.last_free } else { it.last_free })
+        });
+        donors
+    }
+
+    fn last_use_of(&self, donor: &Donor) -> LastUse {
+        self.last_use(self.heap.arena(donor.arena), donor.last_free)
     }
 
     pub fn forget_empty_arenas(&mut self, is_meant: impl Fn(&Order, &Arena) -> bool) {

@@ -204,6 +204,12 @@ impl Heap {
         self.merge(id, now).last_unordered_free = now;
     }
 
+    /// The same, for a free that follows every use of the block.
+    #[inline(always)]
+    pub fn free_ordered(&mut self, id: BlockId, now: Moment) {
+        self.merge(id, now).last_ordered_free = now;
+    }
+
     /// Frees a pending block. Its neighbours may have been freed meanwhile.
     pub fn complete(&mut self, id: BlockId, moment: Moment) {
         let is_ordered = self.blocks[id].is_ordered;

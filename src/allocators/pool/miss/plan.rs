@@ -142,7 +142,8 @@ impl<'a> Planner<'a> {
                 .and_then(|home| idle_slot_at(books, home, is_at_mark))
                 .and_then(|it| self.take(&it, slot_bytes));
         }
-        let general = books.heap.arenas_in(PoolId::GENERAL).map(|(id, _)| id).collect::<Vec<_>>();
+        let general = books.heap.arenas_in(PoolId::GENERAL).take_while(|_| is_at_mark);
+        let general: Vec<_> = general.map(|(id, _)| id).collect();
         let mut donors = idle_slots(books, &general);
         for (_, page) in fills.iter_mut().rev().filter(is_open) {
             if self.plan.held_bytes > mark_bytes {

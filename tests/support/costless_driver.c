@@ -1,4 +1,4 @@
-/* A driver of one device and one context, whose calls do nothing but count themselves. See routes.rs. */
+/* A driver of one context, whose calls do nothing but count themselves. See routes.rs. */
 #include <stdint.h>
 
 typedef uint64_t word;
@@ -13,7 +13,7 @@ NOTHING(cuInit) NOTHING(cuCtxSetCurrent) NOTHING(cuCtxPushCurrent_v2) NOTHING(cu
 NOTHING(cuDevicePrimaryCtxRelease_v2) NOTHING(cuThreadExchangeStreamCaptureMode) NOTHING(cuMemFree_v2) NOTHING(cuMemFreeAsync)
 NOTHING(cuStreamDestroy_v2) NOTHING(cuStreamWaitEvent) NOTHING(cuStreamSynchronize)
 NOTHING(cuEventDestroy_v2) NOTHING(cuEventRecord) NOTHING(cuEventQuery)
-CALL(cuDeviceGetCount, (int *count), *count = 1)
+CALL(cuDeviceGetCount, (int *count), *count = DEVICES)
 CALL(cuDeviceGet, (int *device), *device = 0)
 CALL(cuCtxGetDevice, (int *device), *device = 0)
 CALL(cuDeviceGetAttribute, (int *value, int attribute), *value = attribute == MEMORY_POOLS_SUPPORTED)
