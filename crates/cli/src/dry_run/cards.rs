@@ -1,4 +1,31 @@
-//! The cards that a job can be tried on. `docs/dry-run.md` has the same table, and its sources.
+//! The cards that a job can be tried on. `docs/dry-run.md` has the same table.
+//!
+//! The sources are logs in public GitHub repositories: the output of `torch.cuda.get_device_properties`, which gives
+//! every figure but the context, and PyTorch's out-of-memory messages, whose card is told by its size. The L4's 58
+//! multiprocessors were not seen in a log.
+//!
+//! The context is what those messages show in use beyond PyTorch's own memory, rounded up: 0.11 to 0.20 GiB on a T4,
+//! 0.38 to 0.46 on an RTX 4090, 0.50 to 0.53 on an A100, and 0.69 to 0.80 on an H100, H200 or B200. Where none was
+//! seen, it is that of a similar card. The total varies with the driver, and the lowest is taken:
+//!
+//! | Card | Totals seen |
+//! | --- | --- |
+//! | `t4` | 14.56 to 14.75 GiB |
+//! | `rtx4080` | 16,049 MiB |
+//! | `v100-16gb` | 16,130 to 16,160 MiB |
+//! | `l4` | 21.95 to 22.05 GiB |
+//! | `a10g` | 21.98 to 22.07 GiB |
+//! | `rtx4090` | 23.51 to 23.99 GiB |
+//! | `rtx3090` | 23.56 to 23.70 GiB |
+//! | `rtx5090` | 31.36 to 31.44 GiB |
+//! | `a100-40gb` | 40,326 to 40,536 MiB |
+//! | `l40s` | 44.39 to 44.52 GiB |
+//! | `a6000` | 47.40 to 47.54 GiB |
+//! | `a100-80gb` | 79.14 to 79.25 GiB |
+//! | `h100` | 81,079 to 81,090 MiB |
+//! | `rtxpro6000` | 94.97 to 95.59 GiB |
+//! | `h200` | 143,156 MiB |
+//! | `b200` | 182,631 to 182,642 MiB |
 
 use cudapool::units::MIB;
 

@@ -1,4 +1,4 @@
-//! The rules, in the order that docs/diagnosis.md gives.
+//! The rules behind the verdicts of docs/diagnosis.md. The first that applies decides.
 
 use cudapool::units::{Bytes, GIB, MIB};
 
