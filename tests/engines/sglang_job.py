@@ -4,6 +4,7 @@ Its workers import this file too, and so get the changes at its top.
 """
 
 import sys
+import time
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -63,6 +64,9 @@ def main() -> None:
     tell("cache blocks", engine.get_server_info()["max_total_num_tokens"])
     generate()
     if "sleep" in WORDS:
+        # It refuses to sleep, as it does this, until its last batch has left the scheduler.
+        while not engine.flush_cache().success:
+            time.sleep(0.1)
         engine.release_memory_occupation()
         engine.resume_memory_occupation()
         generate()

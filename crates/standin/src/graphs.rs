@@ -117,6 +117,10 @@ export! {
         (1..count).for_each(|_| Arc::increment_strong_count(created));
         give(object, created)
     }
+    fn cuUserObjectRelease(object: *const UserObject, count: u32) {
+        (0..count).for_each(|_| Arc::decrement_strong_count(object));
+        Ok(())
+    }
     fn cuGraphRetainUserObject(graph: *mut Graph, object: *const UserObject, count: u32, flags: u32) {
         let _captures = CAPTURES.lock().unwrap();
         for _ in 0..count {

@@ -115,8 +115,15 @@ forward! {
 
     cudaThreadExchangeStreamCaptureMode(mode: *mut u32) => cuThreadExchangeStreamCaptureMode(mode);
     cudaStreamIsCapturing(stream: usize, state: *mut u32) => cuStreamIsCapturing(stream, state);
-    cudaStreamGetCaptureInfo(on: usize, state: *mut u32, id: *mut u64) => cuStreamGetCaptureInfo_v3(on, state, id);
-    cudaStreamGetCaptureInfo_v2(on: usize, state: *mut u32, id: *mut u64) => cuStreamGetCaptureInfo_v3(on, state, id);
+    cudaStreamGetCaptureInfo(on: usize, state: *mut u32, id: *mut u64, graph: usize) =>
+        cuStreamGetCaptureInfo_v2(on, state, id, graph as _);
+    cudaStreamGetCaptureInfo_v2(on: usize, state: *mut u32, id: *mut u64, graph: usize) =>
+        cuStreamGetCaptureInfo_v2(on, state, id, graph as _);
+    cudaUserObjectCreate(object: usize, data: usize, destroy: unsafe extern "C" fn(usize), count: u32) =>
+        cuUserObjectCreate(object as _, data, destroy, count);
+    cudaUserObjectRelease(object: usize, count: u32) => cuUserObjectRelease(object as _, count);
+    cudaGraphRetainUserObject(graph: usize, object: usize, count: u32, flags: u32) =>
+        cuGraphRetainUserObject(graph as _, object as _, count, flags);
     cudaStreamBeginCapture(stream: usize, mode: u32) => cuStreamBeginCapture_v2(stream, mode);
     cudaStreamEndCapture(stream: usize, graph: usize) => cuStreamEndCapture(stream, graph as _);
     cudaGraphGetNodes(graph: usize, nodes: usize, count: *mut usize) => cuGraphGetNodes(graph as _, nodes, count);
@@ -213,6 +220,7 @@ alike! {
 alike! {
     cudaHostRegister cudaHostUnregister cudaMemcpyToSymbol cudaMemcpyToSymbolAsync cudaProfilerStart cudaProfilerStop
     cudaLaunchCooperativeKernel cuLaunchCooperativeKernel cuTensorMapEncodeTiled cudaDeviceSetLimit cudaSetDeviceFlags
-    cudaMemPrefetchAsync cudaMemPrefetchAsync_v2 cudaMemAdvise cudaMemAdvise_v2
+    cudaMemPrefetchAsync cudaMemPrefetchAsync_v2 cudaMemAdvise cudaMemAdvise_v2 cuLogsRegisterCallback
+    cuLogsUnregisterCallback
     => () { Ok(()) }
 }
