@@ -13,8 +13,9 @@ from cudapool import _library
 
 _SETTINGS_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _QUESTIONS = ("expandable_segments", "expandable_segments:true")
-# These ask only about a MemPool's or a graph's memory, which lies in plain segments wherever they need it to.
-_ASK_ABOUT_POOLS = (
+# These ask about what works here anyway: a MemPool's or a graph's memory, or sending a tensor.
+_NEED_NO_TELLING = (
+    "sglang.srt.weight_cache.",
     "torch_memory_saver.",
     "vllm.device_allocator.cumem",
     "vllm.distributed.device_communicators.",
@@ -40,16 +41,18 @@ def _answer_for_the_environment() -> None:
 
     The variable itself is left alone: a script may yet set it, and a child process may have no pages.
     """
-    get = os.environ.get
+    environment: Any = type(os.environ)
+    get = environment.get
 
-    def get_with_pages(key: str, default: Any = None) -> Any:
-        if key not in _SETTINGS_VARIABLES or not _is_asked_about_tensors(sys._getframe(1)) or not _has_pages():
-            return get(key, default)
+    def get_with_pages(self: Any, key: Any, default: Any = None) -> Any:
+        is_setting = self is os.environ and key in _SETTINGS_VARIABLES
+        if not (is_setting and _is_asked_about_tensors(sys._getframe(1)) and _has_pages()):
+            return get(self, key, default)
         # Those who read both take the first that has a value, which must not hide the user's.
-        given = get(key) or next(filter(None, map(get, _SETTINGS_VARIABLES)), "")
+        given = next(filter(None, (get(self, name) for name in (key, *_SETTINGS_VARIABLES))), "")
         return given if "expandable_segments" in given else f"expandable_segments:True,{given}".rstrip(", ")
 
-    os.environ.get = get_with_pages  # type: ignore[method-assign, assignment]
+    environment.get = get_with_pages
 
 
 def _is_asked_about_tensors(reader: FrameType) -> bool:
@@ -57,7 +60,7 @@ def _is_asked_about_tensors(reader: FrameType) -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(reader) if frame.f_globals is not vars(os))
     # The reader may be a generator or a helper, so its caller counts too.
     nearest = list(itertools.islice(frames, 2))
-    if any(str(frame.f_globals.get("__name__")).startswith(_ASK_ABOUT_POOLS) for frame in nearest):
+    if any(str(frame.f_globals.get("__name__")).startswith(_NEED_NO_TELLING) for frame in nearest):
         return False
     return any(isinstance(it, str) and it.lower() in _QUESTIONS for frame in nearest for it in frame.f_code.co_consts)
 

@@ -1,5 +1,6 @@
 """Short forms of what vLLM, SGLang and Megatron do. `tests/engines/run` runs the first two whole."""
 
+import copy
 import ctypes
 import os
 import subprocess
@@ -28,6 +29,12 @@ assert "expandable_segments:True" not in os.environ.get("PYTORCH_CUDA_ALLOC_CONF
 del tensors, graph, pool
 torch.cuda.empty_cache()
 assert seen("hooked_frees") >= 4
+
+# The hook holds its lock while it wakes, so the cache must go back without it.
+torch.empty(1280 << 20, dtype=torch.uint8, device="cuda")
+frees, address = seen("hooked_frees"), ctypes.c_void_p()
+assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(address), ctypes.c_size_t(1280 << 20)) == 0
+assert seen("hooked_frees") == frees
 """
 
 
@@ -50,6 +57,9 @@ def test_a_guard_is_told_of_pages_and_the_variable_stays_the_users():
     assert is_told() and os.getenv(VARIABLE) == "max_split_size_mb:64"
     os.environ[VARIABLE] = "expandable_segments:False"
     assert not is_told()
+    copied = copy.deepcopy(os.environ)
+    copied["ONLY_IN_THE_COPY"] = "1"
+    assert copied.get("ONLY_IN_THE_COPY") == "1"
 
 
 @in_own_process()
@@ -58,7 +68,7 @@ def test_compiled_code_can_still_read_the_environment():
     assert scaled(torch.ones(1)).item() == 2
 
 
-@in_own_process(WORLD_SIZE="2")
+@in_own_process(WORLD_SIZE="2", CUDAPOOL_ALLOC_CONF="idle_release_s:600")
 def test_a_framework_that_restores_the_settings_it_read_can_still_export_its_graphs():
     block(1)
     read = torch.cuda.memory._snapshot()["allocator_settings"][VARIABLE]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MIB, block, driver, has_ipc_handle, in_own_process, segment_of, set_settings
+from support import MIB, MOST, block, driver, has_ipc_handle, in_own_process, segment_of, set_settings
 
 import cudapool
 from cudapool import _compile
@@ -135,3 +135,20 @@ def test_a_new_nccl_group_finds_nothing_that_sleeps(as_nccl, settings):
     find = ctypes.CDLL(as_nccl).registration_counter
     is_shown = [find(c_size_t(segment_of(it)["address"])) != -1 for it in (outside, weights, output)]
     assert is_shown == [True, False, False]
+
+
+@in_own_process(CUDAPOOL_ALLOC_CONF="expandable_segments:False")
+def test_a_tracker_hears_of_a_release_in_the_background_with_its_device_current(as_nccl):
+    current = []
+
+    @ctypes.CFUNCTYPE(None, c_int, c_int, c_size_t, c_size_t, c_size_t)
+    def hear(action, *_):
+        if action == SEGMENT_FREE:
+            device = c_int(-1)
+            driver.cuCtxGetDevice(ctypes.byref(device))
+            current.append(device.value)
+
+    torch.cuda.set_device(1)
+    ctypes.CDLL(as_nccl).attach(hear)
+    block(MOST)
+    assert driver.cudaMalloc(ctypes.byref(c_size_t()), c_size_t(MOST)) == 0 and current == [1]

@@ -104,9 +104,9 @@ def test_nothing_of_pytorchs_own_sleeps():
         step()
         with torch.cuda.graph(rollout := torch.cuda.CUDAGraph()):
             step().backward()
-            output = block(3 * MIB)
+            output = torch.nn.functional.dropout(torch.empty(MIB, device="cuda"))
     cudapool.sleep("rollout")
-    assert sleeping_sizes() == [output.numel()]
+    assert sleeping_sizes() == [output.nbytes]
     step().backward()
     with torch.cuda.graph(other := torch.cuda.CUDAGraph()):
         step().backward()

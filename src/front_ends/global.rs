@@ -111,14 +111,14 @@ fn first_use(device: usize) -> Result<&'static dyn FrameworkAllocator> {
     super::channel::job::note_device(device, &**plain);
     plain.add_observer(super::awake::observer(device))?;
     let allocator = diagnostics::install(device, plain, &config)?;
-    if let Some(period) = config.idle_release.flatten() {
-        super::idle::release_when_idle(&**plain, period, || 0);
-    }
     setup.observers_for(device).try_for_each(|observer| allocator.add_observer(observer))?;
     let followed = FOLLOWER.get().map_or(Ok(()), |follow| follow(device, allocator));
     PLAIN[device].get_or_init(|| &**plain);
     CREATED.fetch_or(1 << device, Ordering::Release);
     slot.get_or_init(|| allocator);
+    if let Some(period) = config.idle_release.flatten() {
+        super::idle::release_when_idle(device, period, || 0);
+    }
     followed.map(|()| allocator)
 }
 

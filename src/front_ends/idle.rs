@@ -9,6 +9,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::foreign::guard;
 use super::service::{check_in_service, in_service};
+use super::{contexts, global};
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{BlockState, FrameworkAllocator, PoolId, Stats};
 use crate::device::{DeviceError, sparing_captures};
@@ -81,12 +82,11 @@ pub(super) enum Declined {
 }
 
 /// Empties the cache down to `kept_bytes` held, and returns how much came back. Unless it `is_forced`, it is safe at any moment.
-pub(super) fn give_back(
-    allocator: &dyn FrameworkAllocator,
-    kept_bytes: u64,
-    is_forced: bool,
-) -> Result<u64, Declined> {
+pub(super) fn give_back(device: usize, kept_bytes: u64, is_forced: bool) -> Result<u64, Declined> {
     let attempt = || {
+        let allocator = global::beneath_tools(device)?;
+        // NCCL hears of each segment's end. On a thread with no context, it would make one on device 0.
+        contexts::of_device(device)?.make_current()?;
         let mut is_capturing = true;
         allocator.outside_captures(&mut || is_capturing = false);
         if is_capturing {
@@ -109,7 +109,7 @@ pub(super) fn give_back(
 /// Gives the cache back whenever `period` has passed with no allocation. It reads the statistics, so an allocation
 /// pays nothing for it.
 pub(super) fn release_when_idle(
-    allocator: &'static dyn FrameworkAllocator,
+    device: usize,
     period: Duration,
     kept_bytes: impl Fn() -> u64 + Send + 'static,
 ) {
@@ -118,14 +118,14 @@ pub(super) fn release_when_idle(
         |error: &dyn std::fmt::Display| warn_once!("idle_release_s could not give the cache back: {error}");
     let watch = move || {
         let mut timer = IdleTimer::new(period, Instant::now());
-        while let Ok(stats) = in_background(|| Ok(allocator.stats())) {
+        while let Ok(stats) = in_background(|| Ok(global::beneath_tools(device)?.stats())) {
             let blocks = stats.allocated_blocks.all;
             if timer.is_due(Instant::now(), blocks.increased, blocks.decreased)
                 && idle_bytes(&stats) > 0
                 && let Ok(kept_bytes) = in_background(|| Ok(kept_bytes()))
                 && stats.reserved_bytes.all.current > kept_bytes
             {
-                match give_back(allocator, kept_bytes, false) {
+                match give_back(device, kept_bytes, false) {
                     Ok(_) | Err(Declined::Capturing) => {}
                     Err(error) => complain(&error),
                 }

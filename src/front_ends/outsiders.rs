@@ -169,14 +169,13 @@ fn with_room(_: Arguments, call: &dyn Fn() -> u32) -> u32 {
     }
 }
 
-/// Whether any memory came back. The call may not name its device, and may come at any moment, as `cudapool trim` does.
+/// Whether any memory may have come back. The call may not name its device, and may come at any moment, as `cudapool trim` does.
 fn give_caches_back() -> bool {
     let (done, is_done) = mpsc::channel();
     idle::hold_exit_for_background_work();
     _ = spawn_without_signals("cudapool-room", move || {
-        let allocators = global::devices().filter_map(|device| global::beneath_tools(device).ok());
         _ = done
-            .send(allocators.filter_map(|allocator| idle::give_back(allocator, 0, false).ok()).sum::<u64>());
+            .send(global::devices().filter_map(|device| idle::give_back(device, 0, false).ok()).sum::<u64>());
     });
-    is_done.recv_timeout(PATIENCE).is_ok_and(|released_bytes| released_bytes > 0)
+    is_done.recv_timeout(PATIENCE) != Ok(0)
 }

@@ -1,4 +1,4 @@
-"""vLLM on a small Llama with random weights: vllm_job.py [graphs] [sleep] [ranks] [connector] [serve]"""
+"""vLLM on a small Llama with random weights: vllm_job.py [graphs] [sleep] [ranks] [serve]"""
 
 import contextlib
 import json
@@ -33,8 +33,6 @@ def options() -> dict[str, Any]:
         chosen["enable_sleep_mode"] = True
     if "ranks" in WORDS:
         chosen["tensor_parallel_size"] = 2
-    if "connector" in WORDS:
-        chosen["kv_transfer_config"] = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
     return chosen
 
 
@@ -57,7 +55,7 @@ def train_and_keep_the_cache(_worker: object) -> None:
 
 
 def sleep_and_wake(llm: Any) -> None:
-    llm.apply_model(lambda model: model.model.norm.weight.data.copy_(PATTERN) is None)
+    llm.collective_rpc(lambda worker: worker.get_model().model.norm.weight.data.copy_(PATTERN) is None)
     for level in (1, 2):
         before = llm.collective_rpc(lambda _: held_bytes())[0]
         llm.sleep(level)
@@ -65,7 +63,7 @@ def sleep_and_wake(llm: Any) -> None:
         llm.collective_rpc(train_and_keep_the_cache)
         llm.wake_up()
         if level == 1:
-            assert all(llm.apply_model(lambda model: model.model.norm.weight.cpu().equal(PATTERN))), "weights were lost"
+            assert all(llm.collective_rpc(lambda worker: worker.get_model().model.norm.weight.cpu().equal(PATTERN)))
         generate(llm)
 
 

@@ -101,6 +101,7 @@ export! {
         match number {
             3 => give(value, address),
             9 => give(value.cast(), device as i32),
+            10 => give(value.cast(), with(|machine| machine.plain_allocation(start)).is_some()),
             11 => give(value, start),
             12 => give(value, bytes),
             _ => Err(code::INVALID_VALUE),

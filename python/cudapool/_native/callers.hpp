@@ -21,8 +21,8 @@ inline bool is_in_library(const void* code, const char* name) {
 
 // Parts of the names of the functions beneath which PyTorch allocates what it keeps for all later work: the workspaces
 // of cuBLAS, a generator's state for graphs, cuDNN's dropout state, and the tensor of a barrier.
-inline constexpr const char* kKeepers[] = {"CUDABlas", "CUDAGeneratorImpl", "9CUDAGraph", "init_dropout_state",
-                                           "ProcessGroupNCCL7barrier"};
+inline constexpr const char* kKeepers[] = {"CUDABlas", "_ZN2at17CUDAGeneratorImpl", "_ZN2at4cuda9CUDAGraph",
+                                           "init_dropout_state", "ProcessGroupNCCL7barrier"};
 // How many frames are searched. Only the dispatcher lies between those functions and a large block, but dispatch
 // modes, written in Python, may lie on the way to a scalar.
 inline constexpr int kDepthMax = 24, kScalarDepthMax = 512;

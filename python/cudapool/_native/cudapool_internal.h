@@ -286,7 +286,8 @@ cudapool_status cudapool_internal_scope_finish(struct cudapool_internal_scope **
                                                cudapool_internal_text_sink sink,
                                                void *target);
 
-// Fills `settings`, and sends the whole settings string to `sink`.
+// Fills `settings`, and sends the settings string to `sink`. Frameworks hand that back to PyTorch, so it has only
+// PyTorch's keys.
 cudapool_status cudapool_internal_get_settings(struct cudapool_internal_settings *settings,
                                                cudapool_internal_text_sink sink,
                                                void *target);

@@ -300,7 +300,7 @@ impl Device for CudaDevice {
     }
 
     fn free(&self, address: u64) -> DeviceResult<()> {
-        self.free_with(SegmentCalls::chosen().unwrap_or(&self.library.segment_calls), address)
+        self.free_with(self.calls_to_free(address), address)
     }
 
     fn reserve(&self, bytes: u64) -> DeviceResult<u64> {

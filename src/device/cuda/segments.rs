@@ -1,9 +1,11 @@
 //! Whose functions make plain segments: the driver's, or those that a framework would have called.
 
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
 use once_cell::sync::OnceCell;
 
 use super::CudaDevice;
-use super::library::check;
+use super::library::{check, driver};
+use super::unannounced::is_unannounced;
 use crate::device::error::DeviceResult;
 
 static CHOSEN: OnceCell<SegmentCalls> = OnceCell::new();
@@ -34,6 +36,20 @@ impl SegmentCalls {
 }
 
 impl CudaDevice {
+    /// The calls to free a segment with. A tool's hook may wait for a lock that the program holds while it waits for a
+    /// thread of ours, as torch_memory_saver does in a wake. So those threads pass the hook by, for memory that is not its own.
+    pub(super) fn calls_to_free(&self, address: u64) -> &SegmentCalls {
+        let is_drivers = || {
+            let (mut answer, question) = (0_u64, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE);
+            let out = (&raw mut answer).cast();
+            self.in_relaxed_context(|| driver!(cuPointerGetAttribute(out, question, address))).is_ok()
+                && answer != 0
+        };
+        SegmentCalls::chosen()
+            .filter(|_| !(is_unannounced() && is_drivers()))
+            .unwrap_or(&self.library.segment_calls)
+    }
+
     pub(super) fn allocate_with(&self, calls: &SegmentCalls, bytes: u64) -> DeviceResult<u64> {
         let mut address = 0;
         // SAFETY: the output is a local.

@@ -62,9 +62,7 @@ fn look_at(device: usize) -> Result<()> {
     let is_first = KNOWN.fetch_or(1 << device, Ordering::Release) & 1 << device == 0;
     // A framework that shares the pool relies on its cache to hold its place.
     if is_first && global::config()?.idle_release.is_none() && !has_framework() {
-        idle::release_when_idle(global::beneath_tools(device)?, IDLE_PERIOD, move || {
-            release_threshold_bytes(device)
-        });
+        idle::release_when_idle(device, IDLE_PERIOD, move || release_threshold_bytes(device));
     }
     Ok(())
 }

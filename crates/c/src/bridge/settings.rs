@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use cudapool::device::SegmentCalls;
 use cudapool::front_ends::{channel, global};
+use cudapool::settings::Settings;
 
 use super::segments::BirthObserver;
 use super::{c_text, cudapool_internal_text_sink};
@@ -25,7 +26,8 @@ pub struct cudapool_internal_settings {
     pub roundup_power2_divisions: [u32; 16],
 }
 
-/// Fills `settings`, and sends the whole settings string to `sink`.
+/// Fills `settings`, and sends the settings string to `sink`. Frameworks hand that back to PyTorch, so it has only
+/// PyTorch's keys.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cudapool_internal_get_settings(
     settings: &mut cudapool_internal_settings,
@@ -42,7 +44,7 @@ pub unsafe extern "C" fn cudapool_internal_get_settings(
             roundup_power2_divisions: config.roundup_divisions(),
         };
         // SAFETY: the sink came with this target.
-        unsafe { sink(target, c_text(&config.to_string()).as_ptr()) };
+        unsafe { sink(target, c_text(&Settings::from(&config).for_pytorch()).as_ptr()) };
         Ok(())
     })
 }
