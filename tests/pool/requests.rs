@@ -53,6 +53,21 @@ fn streams_that_go_without_notice_get_one_fence_for_the_context_once_they_pile_u
 }
 
 #[test]
+fn so_do_those_that_take_turns_with_threads() {
+    let rig = Rig::with(SimOptions { lag_ticks: NEVER, ..options(80 * GIB, true) }, "");
+    for _ in 0..300 {
+        std::thread::scope(|scope| {
+            scope.spawn(|| _ = rig.put(rig.get(BYTES, Stream::PER_THREAD))).join().unwrap()
+        });
+        let stream = rig.device.create_stream();
+        rig.put(rig.get(BYTES, stream));
+        rig.device.destroy_stream(stream);
+        rig.finish_work();
+    }
+    assert!(rig.held_mib() * MIB <= 10 * BYTES, "{} MiB", rig.held_mib());
+}
+
+#[test]
 fn a_few_idle_streams_and_one_that_has_gone_bring_no_such_fence() {
     let rig = Rig::with(SimOptions { recycle_streams: true, ..options(80 * GIB, true) }, "");
     let gone = rig.device.create_stream();

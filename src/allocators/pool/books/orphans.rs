@@ -56,8 +56,13 @@ impl Books {
         let fenced = |books: &Self| donors.iter().find(|it| books.order.has_fence(books.last_use_of(it)));
         let count = |owner: Owner| donors.iter().filter(|donor| donor.owner == owner).count();
         let is_pile = count(Owner::Gone) >= GONE_OWNERS_MAX || donors.len() >= IDLE_STREAMS_MAX;
-        if finished.is_none() && is_pile && fenced(self).is_none() {
-            self.order.fence_own_context(donors.iter().map(|it| it.last_free).min().unwrap_or(NEVER_USED));
+        let is_stuck = |it: LastUse| !self.order.is_over(it) && !self.order.has_fence(it);
+        let stuck = || donors.iter().filter(|it| is_stuck(self.last_use_of(it))).map(|it| it.last_free);
+        // A donor that will do for this request must not keep a pile of others from ever getting their fence.
+        let stuck_max = if is_pile && finished.is_none() { donors.len() } else { usize::MAX };
+        if stuck().count() >= stuck_max.min(IDLE_STREAMS_MAX) {
+            let oldest = stuck().min().unwrap_or(NEVER_USED);
+            self.order.fence_own_context(oldest);
             finished = donors.iter().find(|donor| self.order.is_over(self.last_use_of(donor)));
         }
         let (donor, awaited) = match (finished, fenced(self)) {
