@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use clap::builder::PossibleValuesParser;
 use cudapool::files::{check_writable, is_stream, unused_name};
 
 use super::exit::Exit;
@@ -13,7 +14,7 @@ use crate::gpu_check::{self, Bench};
 
 /// Tests the allocator on a real GPU, measures the driver, and writes one report
 ///
-/// It needs an NVIDIA driver and 2 GiB of free device memory, and no toolkit. One check briefly asks for all
+/// It needs an NVIDIA driver and 2 GiB of free device memory, and no toolkit. Two checks briefly take all
 /// free memory, so use a device that runs nothing else. `simulate --costs` loads the report.
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,8 +27,15 @@ pub struct Arguments {
     /// Run fewer rounds, and verify only samples of each block
     #[arg(long)]
     quick: bool,
-    /// In place of the checks, replay these traces with real kernels: on cudapool, on PyTorch's policy and on
-    /// cuMemAllocAsync
+    /// Run only this check. It may be given more than once
+    #[arg(long, value_name = "NAME", conflicts_with = "trace", hide_possible_values = true)]
+    #[arg(value_parser = PossibleValuesParser::new(gpu_check::check_names()))]
+    only: Vec<String>,
+    /// Print the names of the checks, and run none
+    #[arg(long)]
+    list: bool,
+    /// In place of the checks, replay these traces with real kernels: on PyTorch's policy, cudapool, the interposer
+    /// and the driver's pool
     #[arg(long, value_name = "FILE", num_args = 1..)]
     trace: Vec<PathBuf>,
     /// Make driver calls until standard input ends. The check starts such copies of itself.
@@ -36,6 +44,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
+    if arguments.list {
+        gpu_check::check_names().try_for_each(output::print)?;
+        return Ok(Exit::Success);
+    }
     let bench = Bench::open(arguments.device, arguments.quick)?;
     if arguments.as_neighbour {
         return gpu_check::run_as_neighbour(&bench).map(|()| Exit::Success);
@@ -63,7 +75,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Exit> {
         Ok(output::print(piece.trim_end())?)
     };
     let failures = if histories.is_empty() {
-        gpu_check::run(&bench, emit)
+        gpu_check::run(&bench, &arguments.only, emit)
     } else {
         gpu_check::run_traces(&bench, &histories, emit)
     }?;

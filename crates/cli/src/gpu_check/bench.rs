@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cudapool::device::Device;
 use cudapool::device::kernels::{Damage, Kernel, Kernels, Runner};
 use cudapool::units::{Bytes, GIB, KIB, MIB};
 use cudapool::{Allocation, Allocator, FrameworkAllocator, Pool, Stream};
-use cudarc::driver::{CudaContext, CudaStream, sys};
+use cudarc::driver::{CudaContext, CudaGraph, CudaStream, sys};
 
 const FREE_BYTES_MIN: u64 = 2 * GIB;
 
@@ -96,6 +96,18 @@ impl Bench {
             (self.driver_pool()?, sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
         // SAFETY: the pool is the driver's, and this attribute has 64 bits.
         Ok(unsafe { sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut bytes).cast()) }.result()?)
+    }
+
+    /// Captures what `body` queues on one of the streams, in the strictest mode. The capture ends even if `body` fails.
+    pub(super) fn capture<T>(
+        &self,
+        index: usize,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, CudaGraph)> {
+        self.streams[index].begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        let outcome = body();
+        let graph = self.streams[index].end_capture(sys::CUgraphInstantiate_flags(0));
+        Ok((outcome?, graph.context("the capture was spoiled")?.context("the capture gave no graph")?))
     }
 
     /// Holds back whatever is queued on the stream next.

@@ -58,10 +58,22 @@ fn four_streams(bench: &Bench) -> [Stream; 4] {
 }
 
 pub fn across_page_moves(bench: &Bench) -> Result<Outcome> {
+    while_pages_move(bench, "max_waste:0", bench.rounds(200, 8000))
+}
+
+/// Here the mark is the driver's own figure, and no setting's.
+pub fn on_a_full_device(bench: &Bench) -> Result<Outcome> {
+    let device = bench.device();
+    let ballast = device.allocate(device.memory_info()?.free_bytes.saturating_sub(2 * LIVE_BYTES_MAX))?;
+    let outcome = while_pages_move(bench, "", bench.rounds(100, 2000));
+    device.free(ballast).map_err(Into::into).and(outcome)
+}
+
+fn while_pages_move(bench: &Bench, settings: &str, steps: usize) -> Result<Outcome> {
     if bench.device().granularity_bytes().is_none() {
         return Ok(Outcome::Skipped("the device has no virtual memory management"));
     }
-    let (pool, steps) = (bench.pool("max_waste:0")?, bench.rounds(200, 8000));
+    let pool = bench.pool(settings)?;
     churn(bench, &pool, &four_streams(bench), steps, 1)?;
     let stats = pool.stats();
     bench.expect_clean(&pool)?;

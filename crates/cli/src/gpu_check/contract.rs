@@ -93,10 +93,15 @@ pub fn out_of_memory_at_the_limit(bench: &Bench) -> Result<Outcome> {
 }
 
 pub fn out_of_memory_on_the_device(bench: &Bench) -> Result<Outcome> {
+    let too_many_bytes = || anyhow::Ok(bench.device().memory_info()?.free_bytes + 100 * MIB);
+    if let Ok(address) = bench.device().allocate(too_many_bytes()?) {
+        bench.device().free(address)?;
+        return Ok(Outcome::Skipped("this driver itself gives more than it has free, as under WSL"));
+    }
     on_both_backings(bench, "", "a request for more than is free fails cleanly", |pool| {
         let stream = bench.stream(0);
         let kept = bench.mark(pool, 200 * MIB, stream, 1)?;
-        expect_out_of_memory(pool, bench.device().memory_info()?.free_bytes + 100 * MIB, stream)?;
+        expect_out_of_memory(pool, too_many_bytes()?, stream)?;
         bench.verify_and_free(pool, bench.mark(pool, 100 * MIB, stream, 2)?, stream)?;
         bench.verify_and_free(pool, kept, stream)
     })

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use cudapool::device::{CudaDevice, HostAccess};
 use cudapool::tools::{HostPool, Regions};
 use cudapool::units::{Bytes, MIB};
 use cudapool::{Allocation, Allocator, Error, Spill};
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
 use super::bench::{Bench, Marked, timed};
 use super::outcome::Outcome;
@@ -34,10 +33,7 @@ pub fn sleep_and_wake(bench: &Bench) -> Result<Outcome> {
     drop(inside);
     let verify_all = || blocks.iter().try_for_each(|block| bench.verify(block, stream));
 
-    bench.streams[0].begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-    let captured = verify_all();
-    let graph = bench.streams[0].end_capture(CUgraphInstantiate_flags(0));
-    let graph = captured.and(graph?.context("the capture gave no graph"))?;
+    let ((), graph) = bench.capture(0, verify_all)?;
 
     bench.delay(stream, DELAY)?;
     verify_all()?;

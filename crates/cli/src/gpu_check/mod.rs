@@ -8,8 +8,10 @@ mod host_memory;
 mod neighbours;
 mod outcome;
 mod programs;
+mod safety_rules;
 mod speed;
 mod stream_rule;
+mod trace_script;
 mod traces;
 mod trim;
 
@@ -40,6 +42,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("destroyed streams", contract::destroyed_streams),
     ("debug setting", contract::debug_setting),
     ("data across page moves", churn::across_page_moves),
+    ("data on a full device", churn::on_a_full_device),
     ("data under each setting", churn::under_each_setting),
     ("data across threads", churn::across_threads),
     ("graph replay", programs::graph_replay),
@@ -49,12 +52,24 @@ const CHECKS: &[(&str, Check)] = &[
     ("spill", host_memory::spill),
     ("pinned pool", host_memory::pinned_pool),
     ("trim beside a capture", trim::beside_a_capture),
+    ("rule 1 beside a capture", safety_rules::handles),
+    ("rule 2 beside a capture", safety_rules::whole_context),
+    ("rule 3 beside a capture", safety_rules::addresses),
+    ("rule 4 beside a capture", safety_rules::captured_memory),
+    ("rule 5 beside a capture", safety_rules::gone_streams),
 ];
 
-/// Runs every check, hands each piece of the report to `emit` as soon as it is known, and returns the number
-/// of failures. All but the costs of driver calls are comments, so the report is also a cost profile.
-pub fn run(bench: &Bench, emit: impl FnMut(&str) -> Result<()>) -> Result<usize> {
-    report(bench, CHECKS.iter().map(|(name, check)| (*name, check(bench))), emit)
+/// In the order in which they run.
+pub fn check_names() -> impl Iterator<Item = &'static str> {
+    CHECKS.iter().map(|&(name, _)| name)
+}
+
+/// Runs the named checks, or all if none is named. Hands each piece of the report to `emit` as soon as it is known, and
+/// returns the number of failures. All but the costs of driver calls are comments, so the report is also a cost profile.
+pub fn run(bench: &Bench, names: &[String], emit: impl FnMut(&str) -> Result<()>) -> Result<usize> {
+    let is_chosen = |name: &str| names.is_empty() || names.iter().any(|chosen| chosen == name);
+    let checks: Vec<_> = CHECKS.iter().filter(|(name, _)| is_chosen(name)).collect();
+    report(bench, checks.iter().map(|(name, check)| (*name, check(bench))), emit)
 }
 
 /// The same, with the replay of each named history as the only checks.

@@ -1,10 +1,9 @@
 //! Whole uses of the pool: a replayed graph, and the training example.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use cudapool::units::{GIB, MIB};
 use cudapool::{Allocator, Config, PassThrough, PoolId, PoolScope, SimDevice};
 use cudapool_train::{Backend, Network};
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
 use super::bench::Bench;
 use super::churn::churn;
@@ -16,18 +15,15 @@ pub fn graph_replay(bench: &Bench) -> Result<Outcome> {
     // With idle memory and unfinished frees about, the pool is tempted to calls that a capture forbids.
     churn(bench, &pool, &[stream, others[0]], 20, 1)?;
 
-    bench.streams[0].begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-    let captured = (|| {
+    let (output, graph) = bench.capture(0, || {
         pool.begin_pool(id, PoolScope::Capture(stream))?;
         let output = bench.mark(&pool, 24 * MIB, stream, 1)?;
         for (seed, bytes) in (2..).zip([50 * MIB, 4096, 30 * MIB, 70 * MIB]) {
             bench.verify_and_free(&pool, bench.mark(&pool, bytes, stream, seed)?, stream)?;
         }
         pool.end_pool(id)?;
-        anyhow::Ok(output)
-    })();
-    let graph = bench.streams[0].end_capture(CUgraphInstantiate_flags(0));
-    let (output, graph) = (captured?, graph?.context("the capture gave no graph")?);
+        Ok(output)
+    })?;
 
     for replay in 0..replays {
         graph.launch()?;

@@ -3,11 +3,10 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use cudapool::device::sparing_captures;
 use cudapool::units::MIB;
 use cudapool::{Allocator, DeviceError, Error};
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
 use super::bench::Bench;
 use super::outcome::Outcome;
@@ -23,11 +22,10 @@ pub fn beside_a_capture(bench: &Bench) -> Result<Outcome> {
     bench.verify(&block, reader)?;
     pool.free(block.allocation)?;
 
-    bench.streams[2].begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-    let queued = bench.delay(captured, Duration::ZERO);
-    let trimmed = thread::scope(|threads| threads.spawn(|| sparing_captures(|| pool.empty_cache())).join());
-    bench.streams[2].end_capture(CUgraphInstantiate_flags(0)).context("the capture was spoiled")?;
-    queued?;
+    let (trimmed, _graph) = bench.capture(2, || {
+        bench.delay(captured, Duration::ZERO)?;
+        Ok(thread::scope(|threads| threads.spawn(|| sparing_captures(|| pool.empty_cache())).join()))
+    })?;
     match trimmed.expect("the pool does not panic") {
         Err(Error::Device(DeviceError::Unavailable(_))) => {
             return Ok(Outcome::Skipped("a free does not wait on this driver, so trim needs --force"));
