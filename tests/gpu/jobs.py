@@ -1,201 +1,284 @@
-"""Measures the named jobs under the allocator that this process has, and prints one result for each."""
+"""The seeded jobs. Each is a generator that takes one step. They need nothing but PyTorch."""
 
 from __future__ import annotations
 
-import argparse
-import contextlib
-import ctypes
-import dataclasses
-import functools
-import gc
 import itertools
-import json
-import math
-import os
-import re
-import time
-import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+import random
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-import torch.multiprocessing
+import torch.distributed as dist
+import torch.utils.deterministic
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import models
-from comparison import JOBS, NO_TIME, RESULT_MARK, SEARCHES, STARTED_MARK, TASKS, Result
-from models import Size, Steps
-
-Job = Callable[[Size], Steps]
-MIB = 2**20
-# Enough to reach the longest input of `models.changing_lengths`.
-TRIAL_STEPS = 5
-# On a full device it may be cuBLAS that runs out, or the loading of a kernel.
-LACK_OF_MEMORY = re.compile(
-    r"out of memory|CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR)"
-)
-# Work is not begun this near the deadline: being stopped there counts as a hang.
-MARGIN_SECONDS = 10
+KeysAndValues = tuple[Tensor, Tensor]
+HEAD_WIDTH = 64
+CYCLES_PER_MS = 2_000_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Scale:
-    size: Size
-    steps: int
-    # A job takes fewer steps on a GPU that would need longer.
-    seconds_max: float
-    # What is left of the device while the largest batch is sought.
-    room_bytes: int
-    # The inputs' length meanwhile. Short ones make for large batches, and so for a fine comparison.
-    trial_tokens: int
+class Lacking(Exception):
+    """The machine cannot run this."""
 
 
-FULL = Scale(
-    Size(width=768, layers=6, tokens=512, batch=4), steps=100, seconds_max=5, room_bytes=3072 * MIB, trial_tokens=128
-)
-QUICK = Scale(
-    Size(width=64, layers=1, tokens=256, batch=1), steps=4, seconds_max=5, room_bytes=256 * MIB, trial_tokens=2048
-)
+class Step(NamedTuple):
+    loss: Tensor
+    # What the job has computed so far.
+    state: Sequence[Tensor] = ()
+    early_starts: Tensor | None = None
 
 
-class OutOfTime(Exception):
-    pass
+Steps = Generator[Step, None, None]
 
 
-def check_time(deadline: float) -> None:
-    if time.time() > deadline - MARGIN_SECONDS:
-        raise OutOfTime
+@dataclass(frozen=True)
+class Size:
+    width: int
+    layers: int
+    tokens: int
+    batch: int
+    # How many lengths the inputs have.
+    shapes: int
 
 
-def start_afresh() -> None:
-    gc.collect()
-    torch.cuda.synchronize()
-    # They would keep an earlier job's segments, which this one could then use unseen.
-    torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
-    torch.manual_seed(0)
+def make_deterministic() -> None:
+    """It covers cuDNN's convolutions, the backward pass of flash attention, and Inductor's choice of reductions."""
+    torch.use_deterministic_algorithms(True)
+    # That would put a kernel behind every `torch.empty`, and so between two dependent launches.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def is_usable() -> bool:
-    """A kernel's fault, or a capture that was left open, spoils the context for every later job."""
-    try:
-        start_afresh()
-    except RuntimeError:
-        return False
-    return True
+def delay(about_ms: int) -> None:
+    """Lets the host get ahead of the current stream."""
+    torch.cuda._sleep(about_ms * CYCLES_PER_MS)  # type: ignore[no-untyped-call]
 
 
-def free_bytes() -> int:
-    return torch.cuda.mem_get_info()[0]
+def new_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
 
-def measure(name: str, job: Job, scale: Scale) -> Result:
-    start_afresh()
-    result, free_before_bytes = Result(name), free_bytes()
-    steps = job(scale.size)
-    # The first step also builds the model and loads kernels, so it is not timed.
-    result.losses.append(next(steps).item())
-    while len(result.step_seconds) < scale.steps and sum(result.step_seconds) < scale.seconds_max:
-        start = time.perf_counter()
-        loss = next(steps)
-        torch.cuda.synchronize()
-        result.step_seconds.append(time.perf_counter() - start)
-        result.losses.append(loss.item())
-        # Each of the allocators keeps its cache, so what it holds after a step is its peak.
-        result.peak_bytes = max(result.peak_bytes, free_before_bytes - free_bytes())
+def feed_forward(layers: nn.Module, x: Tensor) -> Tensor:
+    result: Tensor = x + layers(x)
     return result
 
 
-@contextlib.contextmanager
-def all_taken_but(room_bytes: int) -> Iterator[None]:
-    """Fills the device behind the allocator's back, so that it meets the driver's own refusals."""
-    start_afresh()
-    driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
-    spare_bytes = free_bytes() - room_bytes
-    if spare_bytes > 0 and (code := driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(spare_bytes))):
-        raise RuntimeError(f"cannot fill the device: CUDA error {code}")
+class Block(nn.Module):
+    def __init__(self, width: int, finish: Callable[[nn.Module, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge, self.finish = nn.Linear(width, width), finish
+        self.wide = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor, past: KeysAndValues | None) -> tuple[Tensor, KeysAndValues]:
+        # A graph cannot be captured with the cache of cast weights.
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            queries, keys, values = self.project(x).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4).unbind()
+            if past:
+                keys, values = torch.cat([past[0], keys], 2), torch.cat([past[1], values], 2)
+            attended = nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=not past)
+            return self.finish(self.wide, x + self.merge(attended.transpose(1, 2).flatten(2))), (keys, values)
+
+
+class Transformer(nn.Module):
+    def __init__(self, size: Size, finish: Callable[[nn.Module, Tensor], Tensor] = feed_forward) -> None:
+        super().__init__()
+        with torch.device("cuda"):
+            self.blocks = nn.ModuleList(Block(size.width, finish) for _ in range(size.layers))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The loss of predicting each token's successor."""
+        x = inputs
+        for block in self.blocks:
+            x, _ = block(x, None)
+        return (x - inputs.roll(-1, 1)).square().mean()
+
+
+def batch_of(size: Size, tokens: int) -> Tensor:
+    return torch.randn(size.batch, tokens, size.width, device="cuda")
+
+
+def changing_lengths(size: Size) -> Iterator[int]:
+    """Each round has every length once, so that a warm-up of one round meets them all."""
+    lengths = [size.tokens - size.tokens * 3 // 4 * index // size.shapes for index in range(size.shapes)]
+    draw = random.Random(1)
+    while True:
+        yield from draw.sample(lengths, len(lengths))
+
+
+def train(model: nn.Module, loss_of: Callable[[int], Tensor], lengths: Iterator[int]) -> Steps:
+    weights = list(model.parameters())
+    optimizer = torch.optim.AdamW(weights, lr=1e-4)
+    for tokens in lengths:
+        loss = loss_of(tokens)
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        optimizer.zero_grad()
+        yield Step(loss.detach(), weights)
+
+
+def train_transformer(model: Transformer, size: Size, lengths: Iterator[int]) -> Steps:
+    return train(model, lambda tokens: model(batch_of(size, tokens)), lengths)
+
+
+def attention(size: Size) -> Steps:
+    return train_transformer(Transformer(size), size, changing_lengths(size))
+
+
+def fixed_shapes(size: Size) -> Steps:
+    return train_transformer(Transformer(size), size, itertools.repeat(size.tokens))
+
+
+def compiled(size: Size) -> Steps:
+    """Half of each block, for all lengths at once, which makes one forward and one backward graph to compile."""
+    finish = torch.compile(feed_forward, fullgraph=True, dynamic=True, options={"triton.autotune_pointwise": False})
+    return train_transformer(Transformer(size, finish), size, changing_lengths(size))
+
+
+def convolutions(size: Size) -> Steps:
+    channels = [3, *[size.width // 8] * size.layers, 3]
+    layers = (
+        nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU())
+        for before, after in itertools.pairwise(channels)
+    )
+    model = nn.Sequential(*layers).cuda()
+
+    def loss_of(tokens: int) -> Tensor:
+        images = torch.rand(2 * size.batch, 3, tokens // 8, size.tokens // 8, device="cuda")
+        return nn.functional.mse_loss(model(images), images)
+
+    return train(model, loss_of, changing_lengths(size))
+
+
+def cudnn_attention(size: Size) -> Steps:
+    """PyTorch's choice on Hopper. The deterministic mode rules it out for its backward pass, which this has not."""
+    model = Transformer(size)
+    for tokens in changing_lengths(size):
+        torch.use_deterministic_algorithms(False)
+        with torch.no_grad(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            loss = model(batch_of(size, tokens))
+        yield Step(loss)
+
+
+def generation(size: Size) -> Steps:
+    """A step is one token, for which every layer's cache is copied to grow."""
+    model = Transformer(size).requires_grad_(False)
+    x, caches = batch_of(size, size.tokens), [None] * size.layers
+    while True:
+        for layer, block in enumerate(model.blocks):
+            x, caches[layer] = block(x, caches[layer])
+        x = x[:, -1:].tanh()
+        yield Step(x.square().mean(), [x])
+
+
+def descend(weights: Sequence[Tensor], flat_gradients: Tensor) -> None:
+    updates = flat_gradients.split([weight.numel() for weight in weights])  # type: ignore[no-untyped-call]
+    with torch.no_grad():
+        for weight, update in zip(weights, updates, strict=True):
+            weight.sub_(update.view_as(weight), alpha=0.01)
+
+
+def streams(size: Size) -> Steps:
+    """Batches come from one stream, with `record_stream`. Gradients come from another without it, as in FSDP2."""
+    model, main = Transformer(size), torch.cuda.current_stream()
+    weights, (loader, reducer, stranger) = list(model.parameters()), (new_stream() for _ in range(3))
+    for tokens in changing_lengths(size):
+        with torch.cuda.stream(loader):
+            inputs = batch_of(size, tokens)
+        main.wait_stream(loader)
+        inputs.record_stream(main)
+        loss = model(inputs)
+        gradients = torch.autograd.grad(loss, weights)
+        # Only here does this stream wait for the readers of what it allocated in the last step.
+        reducer.wait_stream(main)
+        with torch.cuda.stream(reducer):
+            reduced = torch.cat([gradient.flatten() for gradient in gradients])
+        main.wait_stream(reducer)
+        reducer.synchronize()
+        delay(10)
+        descend(weights, reduced)
+        del inputs, gradients, reduced
+        # It needs the other streams' pages. If it got them while the main stream sleeps, the weights would turn to NaN.
+        with torch.cuda.stream(stranger):
+            torch.full((size.batch, tokens, size.width, 6 * size.layers), torch.nan, device="cuda")
+        yield Step(loss.detach(), weights)
+
+
+def graph(size: Size) -> Steps:
+    """A whole captured step is replayed, with eager work of changing shapes in between."""
+    model, inputs = Transformer(size), batch_of(size, size.tokens // 2)
+    weights = list(model.parameters())
+    optimizer = torch.optim.SGD(weights, lr=0.01)
+
+    def step() -> Tensor:
+        loss: Tensor = model(inputs)
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    side, captured = new_stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(captured, stream=side):
+        loss = step()
+    for tokens in changing_lengths(size):
+        inputs.normal_()
+        captured.replay()
+        with torch.no_grad():
+            evaluated = model(batch_of(size, tokens))
+        yield Step(loss + evaluated, weights)
+
+
+def nccl(size: Size) -> Steps:
+    """With one rank, NCCL skips a sum in place. It does run a kernel for a scaled sum, and a copy for a gather."""
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("nccl", store=store, rank=0, world_size=1, device_id=torch.device("cuda", 0))
     try:
-        yield
+        model = Transformer(size)
+        weights = list(model.parameters())
+        for tokens in changing_lengths(size):
+            loss = model(batch_of(size, tokens))
+            reduced = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, weights)])
+            gathered = torch.empty_like(reduced)
+            # Only asynchronous calls go to NCCL's own stream.
+            halved = dist._make_nccl_premul_sum(0.5)  # type: ignore[attr-defined]
+            dist.all_reduce(reduced, halved, async_op=True).wait()
+            dist.all_gather_into_tensor(gathered, reduced, async_op=True).wait()
+            descend(weights, gathered)
+            del reduced, gathered
+            yield Step(loss.detach(), weights)
     finally:
-        if address.value:
-            driver.cuMemFree_v2(address)
+        dist.destroy_process_group()
 
 
-def largest_batch(job: Job, scale: Scale, deadline: float) -> int:
-    def fits(batch: int) -> bool:
-        check_time(deadline)
-        start_afresh()
-        try:
-            for _ in itertools.islice(
-                job(dataclasses.replace(scale.size, batch=batch, tokens=scale.trial_tokens)), TRIAL_STEPS
-            ):
-                pass
-        except RuntimeError as error:
-            if not LACK_OF_MEMORY.search(str(error)):
-                raise
-            return False
-        return True
+def dependent_launch(size: Size) -> Steps:
+    if torch.cuda.get_device_capability() < (9, 0):
+        raise Lacking("a dependent launch needs compute capability 9.0")
+    # Only this job needs Triton by name.
+    from dependent_launch import Chain
 
-    with all_taken_but(scale.room_bytes):
-        fitting, failing = 0, scale.size.batch
-        while fits(failing):
-            fitting, failing = failing, 2 * failing
-        while failing - fitting > 1:
-            middle = (fitting + failing) // 2
-            fitting, failing = (middle, failing) if fits(middle) else (fitting, middle)
-    return fitting
+    chain, count = Chain(), 2 * size.batch * size.tokens * size.width
+    for tokens in changing_lengths(size):
+        delay(10)
+        chain.cross_moved_pages(count * (size.tokens + tokens) // (2 * size.tokens))
+        yield Step(chain.state.sum(), [chain.state], chain.early_starts)
 
 
-def start_receiver() -> Connection:
-    """Forked before CUDA starts, which saves importing torch again. It ends when this process does."""
-    ours, theirs = torch.multiprocessing.Pipe()
-    if os.fork() == 0:
-        try:
-            ours.close()
-            torch.set_num_threads(1)
-            models.receive(theirs)
-        finally:
-            os._exit(0)
-    theirs.close()
-    return ours
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    parser.add_argument("backend", help="what torch.cuda.get_allocator_backend() has to say")
-    parser.add_argument("--deadline", type=float, default=math.inf, help="in seconds since 1970")
-    parser.add_argument("jobs", nargs="+", choices=TASKS)
-    options = parser.parse_args()
-    scale = QUICK if options.quick else FULL
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    sender = functools.partial(models.another_process, receiver=start_receiver())
-    functions: list[Job] = [models.fixed_shapes, models.changing_shapes, models.generation]
-    functions += [models.side_stream, models.graph, sender, models.nccl]
-    jobs = dict(zip(JOBS, functions, strict=True))
-
-    torch.backends.cuda.matmul.allow_tf32 = True
-    computes = torch.ones(1).cuda().add_(1).item() == 2
-    if torch.cuda.get_allocator_backend() != options.backend:
-        raise SystemExit(f"the allocator is {torch.cuda.get_allocator_backend()}, not {options.backend}")
-    # Each mark starts a line, whatever a library has left unfinished.
-    print(f"\n{STARTED_MARK}", flush=True)
-    for name in options.jobs:
-        try:
-            check_time(options.deadline)
-            if name in SEARCHES:
-                result = Result(name, largest_batch=largest_batch(jobs[SEARCHES[name]], scale, options.deadline))
-            else:
-                result = measure(name, jobs[name], scale)
-                result.losses = result.losses if computes or jobs[name] is sender else []
-        except OutOfTime:
-            result = Result(name, error=NO_TIME, was_run=False)
-        except Exception as error:  # noqa: BLE001 - whatever went wrong is the result
-            result = Result(name, error=traceback.format_exception_only(error)[0].splitlines()[0])
-        print(f"\n{RESULT_MARK}{json.dumps(dataclasses.asdict(result))}", flush=True)
-        if result.error and not is_usable():
-            os._exit(0)
-
-
-if __name__ == "__main__":
-    main()
+BY_NAME: dict[str, Callable[[Size], Steps]] = {
+    "streams": streams,
+    "cuDNN": convolutions,
+    "attention": attention,
+    "dependent launch": dependent_launch,
+    "torch.compile": compiled,
+    "cuDNN attention": cudnn_attention,
+    "fixed shapes": fixed_shapes,
+    "generation": generation,
+    "graph": graph,
+    "NCCL": nccl,
+}

@@ -14,8 +14,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TextIO
 
 OK, SKIPPED, FAILED = "ok", "skipped", "FAILED"
+NO_TIME = "no time was left"
+# How the stand-in driver starts the line that tells of a broken rule.
+VIOLATION_MARK = "standin:"
 # No part gets anywhere in less.
-_USEFUL_SECONDS_MIN = 5
+_USEFUL_SECONDS_MIN = 3
 _COST_LINE = re.compile(r"cu\w+ [\d.]+")
 
 
@@ -32,13 +35,13 @@ class Report:
             print(line, file=self._file, flush=True)
             print(line, flush=True)
 
-    def verdict(self, status: str, name: str, detail: str) -> None:
+    def verdict(self, name: str, status: str, detail: str) -> None:
         self.counts[status] += 1
         self.write(f"{status:<8} {name}: {detail}")
 
 
 class Clock:
-    """Shares a fixed time out among child processes."""
+    """Holds child processes to a deadline."""
 
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
@@ -49,11 +52,13 @@ class Clock:
     def has_time(self) -> bool:
         return self.seconds_left() >= _USEFUL_SECONDS_MIN
 
-    def share(self, fraction: float) -> Clock:
-        return Clock(fraction * self.seconds_left())
+    def at_most(self, seconds: float) -> Clock:
+        return Clock(min(seconds, self.seconds_left()))
 
     def run(self, command: Sequence[str], variables: Mapping[str, str], hear: Callable[[str], None]) -> str | None:
-        """Passes each line of output to `hear`. Returns None on success, and otherwise how the command ended."""
+        """Passes each line of output to `hear`. Returns None on success, NO_TIME, or how the command failed."""
+        if not self.has_time():
+            return NO_TIME
         child = subprocess.Popen(
             command,
             env={**os.environ, **variables},
@@ -72,11 +77,14 @@ class Clock:
         # A daemon, and joined with a limit: a process that hangs inside the driver may not even die when killed.
         listener = threading.Thread(target=listen, daemon=True)
         listener.start()
-        limit_seconds = max(0.0, self.seconds_left())
         try:
-            code = child.wait(limit_seconds)
+            code = child.wait(max(0.0, self.seconds_left()))
         except subprocess.TimeoutExpired:
-            return f"it was stopped at its limit of {limit_seconds:.0f} s"
+            # A dry run passes this on to its job, which has a process group of its own.
+            child.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(1)
+            return NO_TIME
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
