@@ -229,9 +229,9 @@ impl Order {
         matches!(self.streams[&id].standing, Standing::Gone(_))
     }
 
-    /// The handle's owner promises to announce its captures and its end.
-    pub fn trust(&mut self, handle: Stream) {
-        self.trusted_handles.insert(handle);
+    /// The handle's owner promises to announce its captures and its end. Returns whether that is news.
+    pub fn trust(&mut self, handle: Stream) -> bool {
+        self.trusted_handles.insert(handle)
     }
 
     /// Withdraws that promise, and returns whether there was one.

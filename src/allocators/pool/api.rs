@@ -168,8 +168,9 @@ impl FrameworkAllocator for Pool {
 
     fn trust_stream(&self, stream: Stream) -> Result<()> {
         let mut books = self.shared.books();
-        books.order.trust(stream);
-        books.clear_shortcuts();
+        if books.order.trust(stream) {
+            books.clear_shortcuts();
+        }
         Ok(())
     }
 

@@ -129,7 +129,7 @@ impl HostPool {
     /// Says whether a stream will be [retired](Self::retire_stream) before it is destroyed. If so, a free can fence it.
     pub fn set_trusted(&self, stream: Stream, is_trusted: bool) {
         let order = &mut self.books.lock().order;
-        if is_trusted { order.trust(stream) } else { _ = order.distrust(stream) }
+        _ = if is_trusted { order.trust(stream) } else { order.distrust(stream) };
     }
 
     /// The stream gets no more work, and is about to be destroyed.
