@@ -78,7 +78,7 @@ impl Frame {
 
 impl fmt::Display for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.file.is_empty(), self.line) {
+        match (self.file.is_empty() || &*self.file == rust_frames::NO_FILE, self.line) {
             (true, _) => write!(f, "{}", self.function),
             (false, 0) => write!(f, "{} ({})", self.file, self.function),
             (false, line) => write!(f, "{}:{line} ({})", self.file, self.function),
