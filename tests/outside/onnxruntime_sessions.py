@@ -15,7 +15,7 @@ from cudapool.onnxruntime import provider_options
 WIDTH = 1024
 
 
-def session_on(device, mode=onnxruntime.ExecutionMode.ORT_SEQUENTIAL):
+def model():
     """`y` takes a matrix product and two kernels. `same` is the input after a copy on the device."""
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["a"]),
@@ -25,12 +25,15 @@ def session_on(device, mode=onnxruntime.ExecutionMode.ORT_SEQUENTIAL):
     ]
     x, *outputs = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", WIDTH]) for name in ("x", "y", "same"))
     graph = helper.make_graph(nodes, "layer", [x], outputs, [numpy_helper.from_array(batch(WIDTH), "w")])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9).SerializeToString()
+
+
+def session_on(device, mode=onnxruntime.ExecutionMode.ORT_SEQUENTIAL):
     options = onnxruntime.SessionOptions()
     options.execution_mode = mode
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     providers = [("CUDAExecutionProvider", provider_options(device_id=device))]
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
+    return onnxruntime.InferenceSession(model(), options, providers, enable_fallback=False)
 
 
 def batch(rows):
@@ -54,6 +57,8 @@ def devices_that_serve(action, *arguments):
 def nothing_leaks_and_no_rule_is_broken():
     yield
     gc.collect()
+    # Their frees stay pending until the device has been seen to finish.
+    assert _library.load().cudapool_empty_cache() == 0
     assert [_library.stats(device).requested_bytes.all.current for device in range(2)] == [0, 0]
     assert not ctypes.CDLL(None).standin_violation(ctypes.c_size_t(0), ctypes.create_string_buffer(500), 500)
 
