@@ -14,6 +14,8 @@ use cudarc::driver::{CudaContext, CudaStream, sys};
 
 const CHILD_MARK: &str = "CUDAPOOL_ROUTES_CHILD";
 
+type Route<'a> = &'a dyn Fn(&Arc<CudaStream>);
+
 unsafe extern "C" {
     safe fn cuMemAllocAsync(address: &mut u64, bytes: u64, stream: *mut c_void) -> u32;
     safe fn cuMemFreeAsync(address: u64, stream: *mut c_void) -> u32;
@@ -88,7 +90,7 @@ impl Case {
             let company = streams.iter().filter(|_| self.has_company);
             let _company: Vec<_> =
                 company.map(|stream| stream.pooled().alloc::<u8>(bytes).unwrap()).collect();
-            let routes: [&dyn Fn(&Arc<CudaStream>); 4] = [
+            let routes: [Route; 4] = [
                 &|stream| {
                     let mut address = 0;
                     sys::cuMemAllocAsync(&mut address, bytes, stream.cu_stream()).result().unwrap();
