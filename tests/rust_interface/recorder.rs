@@ -115,7 +115,7 @@ fn a_recording_is_of_one_moment_while_another_thread_allocates() {
         scope.spawn(|| {
             while !is_done.load(Ordering::Relaxed) {
                 pool.free(pool.allocate(8, STREAM).unwrap()).unwrap();
-                // The promise needs a gap as long as a snapshot, which a yield on an idle core does not leave.
+                // The promise needs a gap as long as a snapshot.
                 thread::sleep(std::time::Duration::from_micros(200));
             }
         });

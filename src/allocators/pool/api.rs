@@ -119,7 +119,10 @@ impl Allocator for Pool {
     }
 
     fn snapshot(&self) -> Snapshot {
-        inspect::snapshot(&self.shared.books())
+        let mut books = self.shared.books();
+        // A miss lets go of the books before it tells of its block, and a recorder pairs this with what it has heard.
+        books.announcer.tell();
+        inspect::snapshot(&books)
     }
 }
 
