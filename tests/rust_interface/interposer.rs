@@ -288,12 +288,13 @@ fn a_free_on_a_handle_that_has_changed_streams_unannounced_vouches_for_no_other_
     let limit = ("CUDAPOOL_ALLOC_CONF", "idle_release_s:off,memory_limit_mb:100");
     standin::run(&[limit, ENDLESS_LAG, ("STANDIN_RECYCLE", "1")], || {
         let context = CudaContext::new(0).unwrap();
-        let old = context.new_stream().unwrap();
+        // With no other stream alive, cudarc would wait for the device before it makes the new one.
+        let [next, old] = [(); 2].map(|()| context.new_stream().unwrap());
         let (handle, outliving) = (raw(&old), allocate_on(raw(&old), 40 * MIB));
         old.synchronize().unwrap();
         free_on(handle, allocate_on(handle, 40 * MIB));
         drop(old);
-        let [new, next] = [(); 2].map(|()| context.new_stream().unwrap());
+        let new = context.new_stream().unwrap();
         assert_eq!(raw(&new), handle);
         free_on(handle, outliving);
         allocate_on(raw(&next), 80 * MIB);
