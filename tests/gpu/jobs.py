@@ -192,6 +192,8 @@ def streams(size: Size) -> Steps:
         inputs.record_stream(main)
         loss = model(inputs)
         gradients = torch.autograd.grad(loss, weights)
+        # Before the wait below, so that the next step's peak does not depend on how soon this free completes.
+        del inputs
         # Only here does this stream wait for the readers of what it allocated in the last step.
         reducer.wait_stream(main)
         with torch.cuda.stream(reducer):
@@ -200,7 +202,7 @@ def streams(size: Size) -> Steps:
         reducer.synchronize()
         delay(10)
         descend(weights, reduced)
-        del inputs, gradients, reduced
+        del gradients, reduced
         # It needs the other streams' pages. If it got them while the main stream sleeps, the weights would turn to NaN.
         with torch.cuda.stream(stranger):
             torch.full((size.batch, tokens, size.width, 6 * size.layers), torch.nan, device="cuda")
