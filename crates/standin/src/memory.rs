@@ -168,6 +168,8 @@ export! {
         refuse_in_capture()?;
         give(pointer, memory_call(|machine| machine.allocate_pinned(device, bytes))?)
     }
+    // With unified addressing, the two addresses are one.
+    fn cuMemHostGetDevicePointer_v2(address: *mut u64, pointer: u64) { give(address, pointer) }
     fn cuMemFreeHost(pointer: u64) {
         let device = current()?;
         if pointer != 0 {

@@ -78,6 +78,7 @@ forward! {
     cudaMallocManaged(pointer: *mut u64, bytes: u64) => cuMemHostAlloc(pointer, bytes, 0);
     cudaMallocHost(pointer: *mut u64, bytes: u64) => cuMemHostAlloc(pointer, bytes, 0);
     cudaHostAlloc(pointer: *mut u64, bytes: u64, flags: u32) => cuMemHostAlloc(pointer, bytes, flags);
+    cudaHostGetDevicePointer(address: *mut u64, pointer: u64) => cuMemHostGetDevicePointer_v2(address, pointer);
     cudaFreeHost(pointer: u64) => cuMemFreeHost(pointer);
     cudaMemcpy(to: u64, from: u64, bytes: u64) => cuMemcpy(to, from, bytes);
     cudaMemcpyAsync(to: u64, from: u64, bytes: u64, _: u32, stream: usize) => cuMemcpyAsync(to, from, bytes, stream);

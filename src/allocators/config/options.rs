@@ -119,8 +119,9 @@ options! {
         per_process_memory_fraction(f64) => memory_fraction: Share::Closed, Some("2.10");
         /// The pool holds at most this much. With a memory fraction too, the lower limit applies.
         memory_limit_mb(u64) => memory_limit_bytes: Unset(Mebibytes { least: 1 }), None;
-        /// The same for this share above the peak of live memory. Below 0.03, pages shrink in proportion. It costs
-        /// driver calls and waits, so set it only to leave room for others. In Rust, `off` is `None`.
+        /// Like `garbage_collection_threshold`, but for this share above the peak of live memory. Below 0.03, pages
+        /// shrink in proportion. It costs driver calls and waits, so set it only to leave room for others. In Rust,
+        /// `off` is `None`.
         max_waste(Option<f64>) => max_waste: OrOff(Share::Closed), None;
         /// `False` forbids all moving of pages, so that no page is ever reached through a second address.
         move_pages(bool) => move_pages: Flag, None;
