@@ -12,6 +12,7 @@ use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::FrameworkAllocator;
 use crate::allocators::pass_through::PassThrough;
 use crate::allocators::pool::Pool;
+use crate::device::Stream;
 use crate::front_ends::diagnostics::{self, Diagnostics};
 pub use crate::front_ends::service::{DEVICES_MAX, check_in_service};
 use crate::front_ends::service::{in_service, watch_for_forks};
@@ -125,6 +126,15 @@ fn first_use(device: usize) -> Result<&'static dyn FrameworkAllocator> {
 /// For a thread of ours, which must not run the kernels of the guard bytes.
 pub(super) fn beneath_tools(device: usize) -> Result<&'static dyn FrameworkAllocator> {
     global(device).map(|_| *PLAIN[device].wait())
+}
+
+/// After a front end has left an allocation to the driver, because its stream is capturing.
+#[cold]
+pub(super) fn follow_capture(device: usize, stream: Stream) -> Result<()> {
+    if existing(device)?.is_some() {
+        beneath_tools(device)?.follow_capture(stream);
+    }
+    Ok(())
 }
 
 /// Shows `follower` each device's allocator: now, or before any thread gets a block from it. Regions are the only one.

@@ -81,8 +81,18 @@ pub(super) enum Declined {
     Failed(Error),
 }
 
-/// Empties the cache down to `kept_bytes` held, and returns how much came back. Unless it `is_forced`, it is safe at any moment.
-pub(super) fn give_back(device: usize, kept_bytes: u64, is_forced: bool) -> Result<u64, Declined> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Release {
+    /// Nobody asked for it, so the program must not notice. It stops once no more than this is held.
+    Idle { kept_bytes: u64 },
+    /// The program's misses wait for it, but it spoils no capture.
+    Asked,
+    /// As the program's own `empty_cache`.
+    Forced,
+}
+
+/// Empties the cache, and returns how much came back.
+pub(super) fn give_back(device: usize, release: Release) -> Result<u64, Declined> {
     let attempt = || {
         let allocator = global::beneath_tools(device)?;
         // NCCL hears of each segment's end. On a thread with no context, it would make one on device 0.
@@ -92,12 +102,15 @@ pub(super) fn give_back(device: usize, kept_bytes: u64, is_forced: bool) -> Resu
         if is_capturing {
             return Ok(Err(Declined::Capturing));
         }
-        if !is_forced && would_run_foreign_code(allocator) {
+        if release != Release::Forced && would_run_foreign_code(allocator) {
             return Ok(Err(Declined::ForeignCode));
         }
         let before_bytes = allocator.stats().reserved_bytes.all.current;
-        let shrink = || allocator.shrink_to(kept_bytes);
-        if is_forced { shrink() } else { sparing_captures(shrink) }?;
+        match release {
+            Release::Idle { kept_bytes } => sparing_captures(|| allocator.shrink_aside(kept_bytes)),
+            Release::Asked => sparing_captures(|| allocator.empty_cache()),
+            Release::Forced => allocator.empty_cache(),
+        }?;
         Ok(Ok(before_bytes.saturating_sub(allocator.stats().reserved_bytes.all.current)))
     };
     in_background(attempt).map_err(|error| match error {
@@ -125,7 +138,7 @@ pub(super) fn release_when_idle(
                 && let Ok(kept_bytes) = in_background(|| Ok(kept_bytes()))
                 && stats.reserved_bytes.all.current > kept_bytes
             {
-                match give_back(device, kept_bytes, false) {
+                match give_back(device, Release::Idle { kept_bytes }) {
                     Ok(_) | Err(Declined::Capturing) => {}
                     Err(error) => complain(&error),
                 }

@@ -157,7 +157,12 @@ fn is_outsider() -> bool {
 fn note_mapping<const IS_MAPPED: bool>([address, bytes, ..]: Arguments, call: &dyn Fn() -> u32) -> u32 {
     let code = call();
     if code == SUCCESS && is_outsider() {
-        guard(|| Ok(awake::note_foreign_mapping(address as u64..(address + bytes) as u64, IS_MAPPED)), drop);
+        let addresses = address as u64..(address + bytes) as u64;
+        let note = || {
+            awake::note_foreign_mapping(addresses, IS_MAPPED);
+            Ok(())
+        };
+        guard(note, drop);
     }
     code
 }
@@ -174,8 +179,11 @@ fn give_caches_back() -> bool {
     let (done, is_done) = mpsc::channel();
     idle::hold_exit_for_background_work();
     _ = spawn_without_signals("cudapool-room", move || {
-        _ = done
-            .send(global::devices().filter_map(|device| idle::give_back(device, 0, false).ok()).sum::<u64>());
+        _ = done.send(
+            global::devices()
+                .filter_map(|device| idle::give_back(device, idle::Release::Asked).ok())
+                .sum::<u64>(),
+        );
     });
     is_done.recv_timeout(PATIENCE) != Ok(0)
 }

@@ -51,7 +51,7 @@ pub unsafe fn sleep(names: &[&str]) -> Result<()> {
 /// Puts memory behind the named regions again; with no names, behind all. A region that is awake stays so.
 ///
 /// # Errors
-/// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if there is no room even with the cache given back. They all
+/// [`Error::OutOfMemory`] if there is no room even with the cache given back. They all
 /// stay asleep then, with their backups, and a later call may succeed.
 pub fn wake(names: &[&str]) -> Result<()> {
     regions()?.wake(names).map(|()| awake::recount_all()).map_err(super::with_neighbours)

@@ -1,4 +1,4 @@
-"""How a job tells compare.py what it has seen."""
+"""How a job tells cases.py what it has seen."""
 
 import ctypes
 import json

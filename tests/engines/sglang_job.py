@@ -30,7 +30,7 @@ def pause_and_tell(saver: Any, tag: str | None = None) -> None:
     pause(saver, tag)
     if torch.distributed.get_rank() == 0:
         tell("allocator", torch.cuda.get_allocator_backend())
-        tell("sleep frees MiB", (before - held_bytes()) // MIB)
+        tell("sleep MiB", [before // MIB, held_bytes() // MIB])
 
 
 torch_memory_saver.TorchMemorySaver.pause = pause_and_tell

@@ -59,7 +59,7 @@ def sleep_and_wake(llm: Any) -> None:
     for level in (1, 2):
         before = llm.collective_rpc(lambda _: held_bytes())[0]
         llm.sleep(level)
-        tell("sleep frees MiB", (before - llm.collective_rpc(lambda _: held_bytes())[0]) // MIB)
+        tell("sleep MiB", [before // MIB, llm.collective_rpc(lambda _: held_bytes())[0] // MIB])
         llm.collective_rpc(train_and_keep_the_cache)
         llm.wake_up()
         if level == 1:

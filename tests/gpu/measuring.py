@@ -71,6 +71,13 @@ def stir(spare_bytes: int) -> list[tuple[int, Tensor]]:
     return [(mark, end) for mark, block in blocks.items() for end in block.aminmax()]
 
 
+@dataclass
+class NeedsNewProcess(Exception):
+    """A request was refused and the job went on. cuDNN then keeps a slower plan, which rounds differently."""
+
+    limit_bytes: int
+
+
 def measure(name: str, scale: Scale, limit_bytes: int, kernels_compute: bool) -> Result:
     jobs.make_deterministic()
     for _ in range(TRIES_MAX):
@@ -78,16 +85,20 @@ def measure(name: str, scale: Scale, limit_bytes: int, kernels_compute: bool) ->
         try:
             if result := attempt(name, scale, limit_bytes, kernels_compute):
                 return result
+            went_on = True
         except RuntimeError:
             # cuDNN turns the allocator's error into one of its own.
             if not limit_bytes or not figure("num_ooms"):
                 raise
+            went_on = figure("num_ooms") > 1
         limit_bytes = int(limit_bytes * LOOSENING_FACTOR)
+        if went_on and 0 < limit_bytes < torch.cuda.mem_get_info()[1]:
+            raise NeedsNewProcess(limit_bytes)
     raise RuntimeError(f"it ran out of memory at each of {TRIES_MAX} limits")
 
 
 def attempt(name: str, scale: Scale, limit_bytes: int, kernels_compute: bool) -> Result | None:
-    """None if a request was refused and the job went on, as cuDNN does with a slower plan that rounds differently."""
+    """None if a request was refused and the job went on."""
     result, losses, found, refused_stirs = Result(name, limit_bytes=limit_bytes), [], [], 0
     with contextlib.closing(jobs.BY_NAME[name](scale.size)) as steps:
         # The first step of each shape loads kernels and makes plans, so it is not timed.

@@ -55,7 +55,7 @@ def main() -> None:
     # The collector then has little to look through, each time that it is called.
     gc.freeze()
 
-    for name, limit_bytes in options.limits_bytes.items():
+    for index, (name, limit_bytes) in enumerate(options.limits_bytes.items()):
         faulthandler.dump_traceback_later(COMPILING_SECONDS_MAX.get(name, SECONDS_MAX), exit=True)
         try:
             if name in JOBS:
@@ -64,6 +64,9 @@ def main() -> None:
             else:
                 measuring.start_afresh(0)
                 result = Result(name, seen=features.CHECKS[name](kernels_compute))
+        except measuring.NeedsNewProcess as need:
+            left = dict(list(options.limits_bytes.items())[index:]) | {name: need.limit_bytes}
+            os.execv(sys.executable, [sys.executable, *sys.argv[:-1], json.dumps(left)])
         except Lacking as lack:
             result = Result(name, str(lack), was_run=False)
         except Exception as error:  # noqa: BLE001 - whatever went wrong is the result

@@ -192,6 +192,23 @@ fn an_older_buffer_may_be_dropped_in_a_capture_without_a_guard() {
 }
 
 #[test]
+fn a_capture_without_a_guard_is_spared_once_it_has_allocated() {
+    standin::run(&[ENDLESS_LAG], || {
+        let context = CudaContext::new(0).unwrap();
+        // SAFETY: no buffer changes streams.
+        unsafe { context.disable_event_tracking() };
+        let stream = context.new_stream().unwrap();
+        // Dropped beside a live one, small buffers leave an idle page with no fence.
+        let mut small: Vec<_> = (0..4).map(|_| followed(&stream, MIB)).collect();
+        small.drain(1..).for_each(release);
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        drop(stream.pooled().alloc_zeros::<u8>(MIB).unwrap());
+        thread::spawn(|| cudapool::global(0).unwrap().empty_cache().unwrap()).join().unwrap();
+        stream.end_capture(CUgraphInstantiate_flags(0)).unwrap();
+    });
+}
+
+#[test]
 fn a_dropped_streams_memory_serves_the_next_with_no_wait_by_the_host() {
     standin::run(
         &[ENDLESS_LAG, ("STANDIN_RECYCLE", "1"), ("CUDAPOOL_ALLOC_CONF", "memory_limit_mb:64")],

@@ -131,6 +131,49 @@ fn a_dropped_model_goes_back_down_to_the_release_threshold() {
 }
 
 #[test]
+fn an_idle_release_holds_up_no_allocation_that_the_device_waits_for() {
+    static STEPS: Barrier = Barrier::new(2);
+    extern "C" fn await_the_program(_: *mut c_void) {
+        STEPS.wait();
+        STEPS.wait();
+    }
+    standin::run(&[ENDLESS_LAG], || {
+        let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+        for is_fenced in [true, false] {
+            let address = allocate_on(raw(&stream), 300 * MIB);
+            // SAFETY: the function takes no data.
+            unsafe {
+                result::stream::launch_host_function(stream.cu_stream(), await_the_program, null_mut())
+            }
+            .unwrap();
+            announce::retire(address);
+            assert_eq!(
+                if is_fenced { cuMemFreeAsync(address, raw(&stream)) } else { cuMemFree_v2(address) },
+                0
+            );
+            // Here work begins only when somebody waits for it, which the idle release now does.
+            STEPS.wait();
+            let missed = allocate_on(raw(&stream), 400 * MIB);
+            STEPS.wait();
+            free_on(raw(&stream), missed);
+            cudapool::global(0).unwrap().empty_cache().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_capture_that_was_not_announced_is_spared_once_it_has_allocated() {
+    standin::run(&[ENDLESS_LAG, KEEPS_CACHE], || {
+        let (stream, mut captured) = (CudaContext::new(0).unwrap().new_stream().unwrap(), 0);
+        assert_eq!(cuMemFree_v2(allocate_on(null_mut(), 40 * MIB)), 0);
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        assert_eq!(cuMemAllocAsync(&mut captured, MIB, raw(&stream)), 0);
+        cudapool::global(0).unwrap().empty_cache().unwrap();
+        stream.end_capture(CUgraphInstantiate_flags(0)).unwrap();
+    });
+}
+
+#[test]
 fn leak_reports_and_recordings_name_the_programs_own_function() {
     standin::run(&[], || {
         let (stream, recorder) =

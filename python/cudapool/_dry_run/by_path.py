@@ -18,4 +18,4 @@ def install() -> None:
                 return look_up(ctypes.CDLL("libcuda.so.1"), name)
         return look_up(library, name)
 
-    ctypes.CDLL.__getitem__ = prefer_the_standins  # type: ignore[method-assign, assignment]
+    ctypes.CDLL.__getitem__ = prefer_the_standins  # type: ignore[method-assign]

@@ -54,6 +54,16 @@ pub trait FrameworkAllocator: Observable {
         self.empty_cache()
     }
 
+    /// The same for a thread of this crate. While it waits for the device, it holds up no other call.
+    #[doc(hidden)]
+    fn shrink_aside(&self, kept_bytes: u64) -> Result<()> {
+        self.shrink_to(kept_bytes)
+    }
+
+    /// Tells of a capture that a front end of this crate has found `stream` in, and leaves to the driver.
+    #[doc(hidden)]
+    fn follow_capture(&self, _stream: Stream) {}
+
     /// Waits for all the device's work, and returns true; or returns false at once if a capture may be under way.
     fn wait_for_device(&self) -> Result<bool>;
 

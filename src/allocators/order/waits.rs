@@ -22,6 +22,10 @@ impl HostWait {
         self.fences.iter().try_for_each(|(_, it)| it.event.device.synchronize_event(it.event.handle))
     }
 
+    pub fn is_device_wide(&self) -> bool {
+        !self.devices.is_empty()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.devices.is_empty() && self.fences.is_empty()
     }
@@ -67,7 +71,8 @@ impl Order {
     /// After the wait has succeeded.
     pub fn note_wait(&mut self, wait: HostWait) {
         for device in wait.devices {
-            self.gpu(device.ordinal()).finished = wait.moment;
+            let gpu = self.gpu(device.ordinal());
+            gpu.finished = gpu.finished.max(wait.moment);
         }
         for (id, Fence { event, moment }) in wait.fences {
             drop(event);

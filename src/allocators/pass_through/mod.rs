@@ -313,6 +313,11 @@ impl FrameworkAllocator for PassThrough {
         Ok(())
     }
 
+    fn follow_capture(&self, stream: Stream) {
+        let order = &mut self.state.lock().order;
+        order.meet(order.key(stream));
+    }
+
     fn retire_stream(&self, stream: Stream) -> Result<()> {
         self.state.lock().order.retire(stream);
         Ok(())

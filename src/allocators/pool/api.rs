@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use super::books::Books;
 use super::locks::Shared;
-use super::miss::{Emptied, Turn};
+use super::miss::{Emptied, Turn, empty_aside};
 use super::{inspect, invariants, pins};
 use crate::allocators::config::Config;
 use crate::allocators::error::{Error, Result};
 use crate::allocators::interface::{
-    Allocation, Allocator, FrameworkAllocator, HomeFree, Issuer, MappedPage, MemoryEvent, Observable,
-    Observer, Observers, PoolId, PoolMemory, PoolRules, PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
+    Allocation, Allocator, FrameworkAllocator, HomeFree, Issuer, MappedPage, Observable, Observer, Observers,
+    PoolId, PoolMemory, PoolRules, PoolScope, REQUEST_BYTES_MAX, Snapshot, Stats,
 };
 use crate::device::{CudaDevice, Device, SimDevice, Stream};
 use crate::support::sync::MutexGuard;
@@ -195,11 +195,19 @@ impl FrameworkAllocator for Pool {
     fn shrink_to(&self, kept_bytes: u64) -> Result<()> {
         Turn::run(&self.shared, |turn| {
             let mut books = turn.books();
-            books.announcer.note(MemoryEvent::EMPTY_CACHE);
-            books.budget.forget_peak();
-            books.set_has_addresses(true);
+            books.begin_emptying();
             turn.empty(books, Emptied { kept_bytes, ..Emptied::SHARED })
         })
+    }
+
+    fn shrink_aside(&self, kept_bytes: u64) -> Result<()> {
+        Turn::run(&self.shared, |turn| turn.books().begin_emptying());
+        empty_aside(&self.shared, Emptied { kept_bytes, ..Emptied::SHARED })
+    }
+
+    fn follow_capture(&self, stream: Stream) {
+        let order = &mut self.shared.books().order;
+        order.meet(order.key(stream));
     }
 
     fn wait_for_device(&self) -> Result<bool> {

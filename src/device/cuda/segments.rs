@@ -52,8 +52,8 @@ impl CudaDevice {
 
     pub(super) fn allocate_with(&self, calls: &SegmentCalls, bytes: u64) -> DeviceResult<u64> {
         let mut address = 0;
-        // SAFETY: the output is a local.
         self.in_relaxed_context(|| {
+            // SAFETY: the output is a local.
             check(calls.names[0], unsafe { (calls.allocate)(&mut address, bytes as usize) })
         })?;
         Ok(address)

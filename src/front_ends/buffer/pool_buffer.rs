@@ -75,6 +75,7 @@ impl<T: DeviceRepr> PoolBuffer<T> {
         let home = Stream::from_handle(stream.cu_stream() as usize);
         let answers = uncaptured(stream, home).map_err(failed("cuStreamIsCapturing"))?;
         if answers.is_none() && !capture::is_guarded(stream)? {
+            global::follow_capture(stream.context().ordinal(), home)?;
             // SAFETY: the caller's promise is passed on.
             let slice = from_driver(stream, || unsafe { stream.alloc(len) })?;
             return Ok(Self { slice: ManuallyDrop::new(slice), block: None });

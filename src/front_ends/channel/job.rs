@@ -158,7 +158,10 @@ pub(super) fn status() -> Status {
 
 impl Device {
     fn trim(&self, is_forced: bool) -> Trimmed {
-        let outcome = idle::give_back(self.ordinal, 0, is_forced);
+        let outcome = idle::give_back(
+            self.ordinal,
+            if is_forced { idle::Release::Forced } else { idle::Release::Asked },
+        );
         Trimmed {
             device: self.ordinal,
             released_bytes: *outcome.as_ref().unwrap_or(&0),

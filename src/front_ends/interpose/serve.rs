@@ -26,8 +26,16 @@ pub fn allocate_on(bytes: u64, stream: Stream) -> Result<Option<u64>> {
             let allocator = global(primary.ordinal())?;
             Ok(Some(answers.during(|| allocator.allocate(bytes, stream))?.address()))
         }
-        _ => Ok(None),
+        Some(_) => Ok(None),
+        None => follow_capture(stream).map(|()| None),
     }
+}
+
+/// A capture that began through the runtime was not announced.
+#[cold]
+fn follow_capture(stream: Stream) -> Result<()> {
+    let primary = (global::check_in_service().is_ok() && has_pools()).then(|| contexts::of_stream(stream));
+    primary.flatten().map_or(Ok(()), |primary| global::follow_capture(primary.ordinal(), stream))
 }
 
 /// The primary context of a stream that is not capturing, and what finding that out has shown.

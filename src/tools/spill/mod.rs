@@ -272,6 +272,11 @@ impl<A: FrameworkAllocator> FrameworkAllocator for Spill<A> {
         self.inner.trust_stream(stream).and(FrameworkAllocator::trust_stream(&self.host, stream))
     }
 
+    fn shrink_aside(&self, kept_bytes: u64) -> Result<()> {
+        self.relays.announce(MemoryAction::EmptyCache, 0, 0, Stream::LEGACY);
+        self.inner.shrink_aside(kept_bytes).and(self.host.shrink_aside(0))
+    }
+
     fn wait_for_device(&self) -> Result<bool> {
         Ok(self.inner.wait_for_device()?
             && self.on_host(|host| host.wait_for_device()).unwrap_or(Ok(false))?)
@@ -362,6 +367,7 @@ impl<A: FrameworkAllocator> FrameworkAllocator for Spill<A> {
         to self.inner {
             fn set_memory_fraction(&self, fraction: f64) -> Result<()>;
             fn retain_pool(&self, id: PoolId, memory: PoolMemory) -> Result<()>;
+            fn follow_capture(&self, stream: Stream);
             fn pool_users(&self, id: PoolId) -> usize;
             fn outside_captures(&self, work: &mut dyn FnMut());
             fn allocate_at(&self, address: u64, bytes: u64) -> Result<Allocation>;

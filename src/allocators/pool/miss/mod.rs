@@ -1,11 +1,13 @@
 //! What the cache cannot serve. [`Turn::miss`] holds the order of a miss.
 
+mod aside;
 mod calls;
 mod commit;
 mod plan;
 mod release;
 mod turn;
 
+pub use self::aside::empty_aside;
 use self::plan::{Patience, Plan, Target};
 pub use self::release::Emptied;
 use self::turn::Guard;

@@ -25,6 +25,8 @@ pub enum Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Patience {
     None,
+    /// Only for the driver's free of a plain segment, since the device has just been seen idle.
+    Frees,
     /// For fences, since a capture may be under way. If the requesting stream has just got this one, it covers that
     /// stream's own memory: the program has made it wait for every reader before it allocates.
     Fences(Option<LastUse>),
@@ -211,7 +213,8 @@ impl<'a> Planner<'a> {
             && books.config.garbage_collection_threshold.is_some()
             && books.config.max_waste.is_none();
         let is_worth_it = |arena: &Arena| !(arena.key.is_expandable || is_collection && arena.is_small());
-        let plain = arenas.iter().filter(|(_, it)| is_worth_it(it) && self.patience == Patience::Device);
+        let may_free = matches!(self.patience, Patience::Frees | Patience::Device);
+        let plain = arenas.iter().filter(|(_, it)| is_worth_it(it) && may_free);
         let free =
             plain.flat_map(|&(id, _)| books.heap.free_blocks(id, 0)).map(|id| (id, &books.heap.blocks()[id]));
         let mut whole: Vec<_> =

@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 use super::plan::{Patience, Plan};
 use super::turn::{Guard, Turn};
 use crate::allocators::error::Result;
-use crate::allocators::interface::PoolId;
+use crate::allocators::interface::{MemoryEvent, PoolId};
 use crate::allocators::pool::books::Books;
 use crate::allocators::pool::heap::{Arena, BlockId};
 use crate::device::DeviceResult;
@@ -37,6 +37,12 @@ impl Emptied {
 }
 
 impl Books {
+    pub fn begin_emptying(&mut self) {
+        self.announcer.note(MemoryEvent::EMPTY_CACHE);
+        self.budget.forget_peak();
+        self.set_has_addresses(true);
+    }
+
     /// Makes the idle slots vacant. Their pages stay.
     pub(super) fn trim(&mut self, what: Emptied) {
         let arenas =
@@ -62,7 +68,12 @@ impl<'a> Turn<'a> {
         self.give_back(books, Emptied::ABANDONED, Patience::None)
     }
 
-    fn give_back(&mut self, mut books: Guard<'a>, what: Emptied, patience: Patience) -> DeviceResult<()> {
+    pub(super) fn give_back(
+        &mut self,
+        mut books: Guard<'a>,
+        what: Emptied,
+        patience: Patience,
+    ) -> DeviceResult<()> {
         books.trim(what);
         let plan = Plan::for_emptying(&books, what, patience);
         let (mut books, outcome) = self.release(books, &plan);

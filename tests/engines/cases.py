@@ -49,12 +49,17 @@ def compare(engine: str, case: str, logs: Path) -> bool:
     faults += stock_faults
     if ours["tokens"] != stock["tokens"]:
         faults.append("the numbers of tokens differ")
-    shown = []
-    for figure in ("cache blocks", "sleep frees MiB")[: 1 + ("sleep" in case)]:
-        mine, theirs = sum(ours[figure]), sum(stock[figure])
-        shown.append(f"{figure}: {mine} against {theirs}")
-        if not mine >= theirs > 0:
-            faults.append(f"fewer {figure}")
+    blocks, stock_blocks = sum(ours["cache blocks"]), sum(stock["cache blocks"])
+    shown = [f"cache blocks: {blocks} against {stock_blocks}"]
+    if not blocks >= stock_blocks > 0:
+        faults.append("the cache is smaller")
+    if "sleep" in case:
+        sleeps, stock_sleeps = ours["sleep MiB"], stock["sleep MiB"]
+        shown.append(f"MiB held before and after each sleep: {sleeps} against {stock_sleeps}")
+        # What is left counts, and not what is freed: that includes whatever idle cache there was.
+        left_mib = [(mine[1], theirs[1]) for mine, theirs in zip(sleeps, stock_sleeps, strict=False)]
+        if not left_mib or any(mine > theirs for mine, theirs in left_mib):
+            faults.append("a sleep leaves more held")
     print(f"{'FAILED' if faults else 'ok':6} {name:26} {'; '.join([*shown, *faults])}", flush=True)
     return not faults
 
