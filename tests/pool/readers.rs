@@ -72,3 +72,22 @@ fn without_sharing_a_stream_may_end_ahead_of_its_reader() {
         assert_ne!(rig.get(BYTES, rig.device.create_stream()).address, address);
     }
 }
+
+#[test]
+fn an_idle_release_gives_all_back_and_waits_for_the_device_only_where_no_fence_will_do() {
+    for rig in Rig::both(GIB, "") {
+        let (stream, reader) = (rig.device.create_stream(), rig.device.create_stream());
+        rig.put_ordered(rig.get(60 * MIB, stream));
+        rig.shrink_aside(0).unwrap();
+        assert_eq!((rig.held_mib(), rig.context_wide_calls() == 0), (0, rig.has_pages));
+
+        let [fenced, unfenced, read] = [stream, MAIN, MAIN].map(|stream| rig.get(60 * MIB, stream));
+        rig.device.wait_stream(reader, MAIN);
+        rig.device.use_buffer(read.address, reader);
+        rig.record_stream(read.address, reader).unwrap();
+        rig.put_ordered(fenced);
+        rig.put_all([unfenced, read]);
+        rig.shrink_aside(0).unwrap();
+        assert_eq!(rig.held_mib(), 0);
+    }
+}

@@ -384,7 +384,8 @@ extern "C" __attribute__((visibility("default"))) const char* cudapool_torch_ins
                                                              [](cudapool::CUDAAllocator*) {});
     cudapool::check(cudapool_internal_serve_pytorch(cudapool::segment_calls()));
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator(allocator);
-    c10::SetAllocator(c10::kCUDA, allocator.get());  // what torch.accelerator asks
+    // What torch.accelerator asks. Some releases give their own a priority, and silently ignore a lower one.
+    c10::SetAllocator(c10::kCUDA, allocator.get(), UINT8_MAX);
     cudapool::HostAllocator::install_if_wanted();
     return nullptr;
   } catch (const c10::Error& error) {

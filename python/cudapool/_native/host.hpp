@@ -32,7 +32,7 @@ class HostAllocator final : public at::HostAllocator {
     at::HostAllocator* const current = at::getHostAllocator(at::kCUDA);
     if (!cudapool_internal_host_pool_is_wanted() || dynamic_cast<HostAllocator*>(current)) return;
     // Never destroyed: tensors are still freed while static destructors run.
-    at::setHostAllocator(at::kCUDA, new HostAllocator(current), /*priority=*/1);
+    at::setHostAllocator(at::kCUDA, new HostAllocator(current), /*priority=*/UINT8_MAX);
   }
 
   at::DataPtr allocate(size_t size) override {

@@ -71,8 +71,7 @@ impl Order {
     /// After the wait has succeeded.
     pub fn note_wait(&mut self, wait: HostWait) {
         for device in wait.devices {
-            let gpu = self.gpu(device.ordinal());
-            gpu.finished = gpu.finished.max(wait.moment);
+            self.gpu(device.ordinal()).finished = wait.moment.max(self.gpus[&device.ordinal()].finished);
         }
         for (id, Fence { event, moment }) in wait.fences {
             drop(event);
