@@ -57,6 +57,8 @@ def train_and_keep_the_cache(_worker: object) -> None:
 def sleep_and_wake(llm: Any) -> None:
     llm.collective_rpc(lambda worker: worker.get_model().model.norm.weight.data.copy_(PATTERN) is None)
     for level in (1, 2):
+        # A sleep does this too, and would get the credit for however much was idle.
+        llm.collective_rpc(lambda _: torch.cuda.empty_cache())
         before = llm.collective_rpc(lambda _: held_bytes())[0]
         llm.sleep(level)
         tell("sleep MiB", [before // MIB, llm.collective_rpc(lambda _: held_bytes())[0] // MIB])

@@ -1,7 +1,7 @@
 //! The stream rule: a block is read on a second stream, with no `record_stream`, and its own stream waits for the
 //! reader only before it next allocates. The device reports any reuse or unmap that overtakes the reader.
 
-use cudapool::{Allocator, Stream};
+use cudapool::{Allocator, FrameworkAllocator, Stream};
 
 use crate::rig::*;
 
