@@ -83,25 +83,43 @@ impl Rig {
     }
 }
 
-fn race_with_emptying(rig: Rig) {
+fn race_with_emptying(rig: Rig, empty: fn(&dyn FrameworkAllocator) -> Result<(), Error>) {
     let block = rig.take(12, Stream::LEGACY).unwrap();
     scope(|threads| {
         threads.spawn(|| rig.churn(&[40, 1, 70]));
         threads.spawn(|| rig.churn(&[60, 30]));
         threads.spawn(|| rig.allocator.free_from_callback(rig.used(block, Stream::LEGACY)).unwrap());
-        rig.allocator.empty_cache().unwrap();
+        empty(&*rig.allocator).unwrap();
     });
     rig.finish();
 }
 
 #[test]
 fn frees_during_an_unlocked_wait_do_not_count_as_finished() {
-    explore(|| race_with_emptying(Rig::pool()));
+    explore(|| {
+        let rig = Rig::pool();
+        let blocks = [(); 3].map(|()| rig.take(20, Stream::LEGACY).unwrap());
+        scope(|threads| {
+            threads.spawn(|| rig.allocator.wait_for_device().unwrap());
+            blocks.into_iter().for_each(|block| rig.allocator.free(rig.used(block, Stream::LEGACY)).unwrap());
+        });
+        rig.finish();
+    });
+}
+
+#[test]
+fn misses_and_frees_race_with_emptying() {
+    explore(|| race_with_emptying(Rig::pool(), |pool| pool.empty_cache()));
+}
+
+#[test]
+fn misses_and_frees_race_with_an_idle_release() {
+    explore(|| race_with_emptying(Rig::pool(), |pool| pool.shrink_aside(0)));
 }
 
 #[test]
 fn the_pass_through_survives_the_same_races() {
-    explore(|| race_with_emptying(Rig::pass_through()));
+    explore(|| race_with_emptying(Rig::pass_through(), |pool| pool.empty_cache()));
 }
 
 #[test]
