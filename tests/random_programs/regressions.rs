@@ -45,3 +45,19 @@ fn a_recorded_stream_of_unknown_id_is_still_waited_for_after_a_wait_for_the_devi
         run("", start.into_iter().chain(wait).chain([Free { buffer: 0 }, allocate]));
     }
 }
+
+/// An event that is dropped and not recycled costs two driver calls, and leaks if the driver will not destroy it.
+#[test]
+fn a_fence_that_is_replaced_or_withdrawn_keeps_its_event() {
+    let keep_events = Fault { device: 0, call: Call::DestroyEvent, calls_to_spare: 0, is_starvation: false };
+    // Streams that go without notice get one fence for their context after another.
+    let requests = [Request { bytes: MIB, gives_notice: false, frees: 0 }; 40];
+    run("", [keep_events, SetLag { ticks: u64::MAX }].into_iter().chain(requests));
+    // The driver cannot say whether a capture began as the fence was recorded.
+    for calls_to_spare in 0..4 {
+        let trust = TrustStream { stream: 4, is_trusted: true };
+        let start = [keep_events, trust, Allocate { stream: 0, bytes: MIB }];
+        let fault = Fault { device: 0, call: Call::CaptureId, calls_to_spare, is_starvation: false };
+        run("", start.into_iter().chain([UseElsewhere { buffer: 0, stream: 4 }, fault, Free { buffer: 0 }]));
+    }
+}

@@ -165,7 +165,11 @@ impl Order {
         let (moment, gpu) = (self.now, self.gpu(ordinal));
         let Some(event) = gpu.take_event() else { return };
         match gpu.device.record_context_event(event.handle) {
-            Ok(()) => gpu.context_fence = Some(Fence { event, moment }),
+            Ok(()) => {
+                if let Some(older) = gpu.context_fence.replace(Fence { event, moment }) {
+                    gpu.put_back(older.event);
+                }
+            }
             Err(_) => gpu.put_back(event),
         }
         gpu.poll();
@@ -207,8 +211,9 @@ impl Order {
             && self.fence(id)
             && may_race
             && self.is_capturing(id)
+            && let Some(fence) = self.known(id).fences.pop_back()
         {
-            self.known(id).fences.pop_back();
+            self.gpu(self.streams[&id].key.device).put_back(fence.event);
         }
         self.streams[&id].fenced() >= now
     }

@@ -321,7 +321,9 @@ impl Order {
     fn forget_if_unused(&mut self, id: StreamId) {
         if self.streams[&id].holders == 0 && self.has_gone(id) {
             self.drop_fences(id, Moment::MAX);
-            self.streams.remove(&id);
+            if let Some(Known { key, unvetted: Some(fence), .. }) = self.streams.remove(&id) {
+                self.gpu(key.device).put_back(fence.event);
+            }
         }
     }
 
