@@ -128,9 +128,9 @@ pub(super) fn beneath_tools(device: usize) -> Result<&'static dyn FrameworkAlloc
     global(device).map(|_| *PLAIN[device].wait())
 }
 
-/// After a front end has left an allocation to the driver, because its stream is capturing.
+/// For a capture whose allocations are left to the driver, or whose scope is about to end.
 #[cold]
-pub(super) fn follow_capture(device: usize, stream: Stream) -> Result<()> {
+pub fn follow_capture(device: usize, stream: Stream) -> Result<()> {
     if existing(device)?.is_some() {
         beneath_tools(device)?.follow_capture(stream);
     }

@@ -231,7 +231,7 @@ class Allocator final : public CUDAAllocator {
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    check(cudapool_internal_pool_end(device, pool_id(pool)));
+    end_scope(device, pool);
     uncached.note_scope_closed();
   }
 

@@ -164,6 +164,9 @@ cudapool_status cudapool_internal_pool_begin_filter(int device,
                                                     struct cudapool_internal_object filter,
                                                     bool (*accepts)(void *data, CUstream_st *stream));
 
+// Keeps the capture that `stream` may be in safe after its scope has ended.
+cudapool_status cudapool_internal_follow_capture(int device, CUstream_st *stream);
+
 // cudapool_pool_end, for a scope that may be cudapool_internal_pool_begin_filter's.
 cudapool_status cudapool_internal_pool_end(int device, cudapool_pool_id id);
 

@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <atomic>
+#include <optional>
 #include <thread>
 
 #include "callers.hpp"
@@ -76,6 +77,9 @@ inline std::atomic<bool> has_other_ranks{false};
 // Set while this thread begins a capture for torch.compile, whose one pool serves every compiled function.
 inline thread_local bool is_capture_for_pytorch = false;
 
+// The pool of the capture whose scope this thread has open.
+inline thread_local std::optional<MempoolId_t> capture_pool;
+
 inline void begin_scope(DeviceIndex device, MempoolId_t pool, StreamFilter filter) {
   const auto accepts = [](void* data, cudaStream_t stream) noexcept {
     try {
@@ -90,6 +94,7 @@ inline void begin_scope(DeviceIndex device, MempoolId_t pool, StreamFilter filte
     const auto begin = [&, object = hand_over(std::move(filter))] {
       return cudapool_internal_pool_begin_filter(device, pool_id(pool), may_export, object, accepts);
     };
+    capture_pool = pool;
     return check(is_capture_for_pytorch ? kept_awake(begin) : begin());
   }
   // torch.compile's pool comes to be here. A MemPool exists already.
@@ -97,6 +102,17 @@ inline void begin_scope(DeviceIndex device, MempoolId_t pool, StreamFilter filte
   const cudapool_status status = cudapool_pool_begin_thread(device, pool_id(pool));
   cudapool_pool_release(device, pool_id(pool));
   check(status);
+}
+
+inline void end_scope(DeviceIndex device, MempoolId_t pool) {
+  // At a conditional node PyTorch ends a scope and begins another, while the capture goes on.
+  if (capture_pool == pool) {
+    capture_pool.reset();
+    const auto stream = c10::cuda::getCurrentCUDAStream(device);
+    trust_if_pytorchs(stream, device);
+    check(cudapool_internal_follow_capture(device, stream.stream()));
+  }
+  check(cudapool_internal_pool_end(device, pool_id(pool)));
 }
 
 }  // namespace cudapool

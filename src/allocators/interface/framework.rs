@@ -60,7 +60,7 @@ pub trait FrameworkAllocator: Observable {
         self.shrink_to(kept_bytes)
     }
 
-    /// Tells of a capture that a front end of this crate has found `stream` in, and leaves to the driver.
+    /// Tells of a capture that `stream` may be in, and that no scope will cover to its end.
     #[doc(hidden)]
     fn follow_capture(&self, _stream: Stream) {}
 

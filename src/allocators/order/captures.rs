@@ -77,16 +77,23 @@ impl Order {
 
     /// [`Self::name`], for a call that allocates nothing. A capture that it finds is followed, if the driver allows.
     pub fn meet(&mut self, key: StreamKey) -> Option<Named> {
-        self.name(key).ok().inspect(|named| _ = self.watch(key, named.capture, None))
+        let named = self.name(key).ok()?;
+        if named.capture.is_some() && !self.scopes.may_be_capturing() {
+            _ = self.watch(key, named.capture, None);
+        }
+        Some(named)
+    }
+
+    /// Follows a stream's capture to its end, which may come after that of every scope.
+    pub fn follow(&mut self, handle: Stream) {
+        let key = self.key(handle);
+        _ = self.name(key).and_then(|named| self.watch(key, named.capture, None));
     }
 
     /// Follows the capture that a named stream is part of, and notes a pool that it takes from.
     fn watch(&mut self, key: StreamKey, capture: Option<u64>, pool: Option<PoolId>) -> DeviceResult<()> {
         // A capture with id 0 is spoilt, and gives no graph.
         let Some(capture_id @ 1..) = capture else { return Ok(()) };
-        if pool.is_none() && self.scopes.may_be_capturing() {
-            return Ok(());
-        }
         let index = self.graphs.iter().rposition(|graph| graph.capture_id == capture_id);
         if index.is_none() {
             let watch = self.device(key.device).watch_capture(key.handle)?;

@@ -314,8 +314,7 @@ impl FrameworkAllocator for PassThrough {
     }
 
     fn follow_capture(&self, stream: Stream) {
-        let order = &mut self.state.lock().order;
-        order.meet(order.key(stream));
+        self.state.lock().order.follow(stream);
     }
 
     fn retire_stream(&self, stream: Stream) -> Result<()> {

@@ -206,8 +206,7 @@ impl FrameworkAllocator for Pool {
     }
 
     fn follow_capture(&self, stream: Stream) {
-        let order = &mut self.shared.books().order;
-        order.meet(order.key(stream));
+        self.shared.books().order.follow(stream);
     }
 
     fn wait_for_device(&self) -> Result<bool> {

@@ -8,12 +8,12 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cudapool::front_ends::regions;
+use cudapool::front_ends::{global, regions};
 use cudapool::{Error, PoolId, PoolMemory, PoolScope, Result, Stream};
 
 use super::cudapool_internal_object;
 use super::pools::runtime_handle;
-use crate::boundary::{allocator, status};
+use crate::boundary::{self, allocator, status};
 use crate::public::{CUstream_st, cudapool_pool_id, cudapool_status};
 
 /// How many twins have a scope open.
@@ -76,6 +76,16 @@ pub unsafe extern "C" fn cudapool_internal_pool_begin_filter(
         OPEN_TWINS.fetch_add(1, Ordering::Relaxed);
         allocator.release_pool(twin)
     })
+}
+
+/// Keeps the capture that `stream` may be in safe after its scope has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cudapool_internal_follow_capture(
+    device: c_int,
+    stream: *mut CUstream_st,
+) -> cudapool_status {
+    let stream = boundary::stream(stream);
+    status(|| allocator(device).and_then(|_| global::follow_capture(device as usize, stream)))
 }
 
 /// cudapool_pool_end, for a scope that may be cudapool_internal_pool_begin_filter's.
