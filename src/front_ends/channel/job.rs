@@ -91,17 +91,19 @@ fn listen() -> std::io::Result<String> {
     idle::hold_exit_for_background_work();
     let mut listener = Listener::open(Role::Job)?;
     let address = listener.address.clone();
+    // Not on the new thread, since the program may fork before that runs.
+    DESCRIPTOR.store(listener.as_raw_fd(), Ordering::Relaxed);
     // SAFETY: the handler does only what is allowed after a fork.
     unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
     spawn_without_signals("cudapool", move || {
-        DESCRIPTOR.store(listener.as_raw_fd(), Ordering::Relaxed);
         while let Ok(next) = listener.next(None) {
             next.into_iter().for_each(|(request, caller)| answer(request, caller));
         }
         // The program has closed the descriptor, and may have given its number to another file.
         DESCRIPTOR.store(-1, Ordering::Relaxed);
         std::mem::forget(listener);
-    })?;
+    })
+    .inspect_err(|_| DESCRIPTOR.store(-1, Ordering::Relaxed))?;
     Ok(address)
 }
 
