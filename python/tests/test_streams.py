@@ -123,12 +123,14 @@ def test_no_capture_is_spoilt_by_streams_that_share_memory_meanwhile(mode):
     graph.replay()
 
 
+@pytest.mark.parametrize("is_external", [False, True])
 @in_own_process()
-def test_no_capture_is_spoilt_between_two_scopes_of_its_pool():
+def test_no_capture_is_spoilt_between_two_scopes_of_its_pool(is_external):
     """PyTorch ends one and begins another as a capture enters a conditional node."""
     first, second, graph = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    pool = torch.cuda.graph_pool_handle()
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), ThreadPoolExecutor(1) as elsewhere:
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    stream = torch.cuda.ExternalStream(stream.cuda_stream) if is_external else stream
+    with torch.cuda.graph(graph, pool, stream, "thread_local"), ThreadPoolExecutor(1) as elsewhere:
         waits_before = calls_of("cuCtxSynchronize")
         torch._C._cuda_endAllocateToPool(0, pool)
         with contextlib.suppress(torch.OutOfMemoryError):
@@ -137,6 +139,18 @@ def test_no_capture_is_spoilt_between_two_scopes_of_its_pool():
         torch._C._cuda_beginAllocateCurrentStreamToPool(0, pool)
     take_turns(MOST, first, second)
     assert calls_of("cuCtxSynchronize") > waits_before
+
+
+def test_external_events_time_a_graph():
+    start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        start.record()
+        block(MIB).zero_()
+        end.record()
+    graph.replay()
+    end.synchronize()
+    assert start.elapsed_time(end) > 0
 
 
 def test_record_stream_with_a_stream_of_another_device():

@@ -109,7 +109,7 @@ forward! {
     cudaEventCreateWithFlags(event: *mut u64, flags: u32) => cuEventCreate(event, flags);
     cudaEventDestroy(event: u64) => cuEventDestroy_v2(event);
     cudaEventRecord(event: u64, stream: usize) => cuEventRecord(event, stream);
-    cudaEventRecordWithFlags(event: u64, stream: usize) => cuEventRecord(event, stream);
+    cudaEventRecordWithFlags(event: u64, on: usize, flags: u32) => cuEventRecordWithFlags(event, on, flags);
     cudaEventQuery(event: u64) => cuEventQuery(event);
     cudaEventSynchronize(event: u64) => cuEventSynchronize(event);
     cudaEventElapsedTime(millis: *mut f32, start: u64, end: u64) => cuEventElapsedTime_v2(millis, start, end);

@@ -84,6 +84,15 @@ export! {
         TIMES.lock().unwrap().entry(event).and_modify(|time| *time = Some(Instant::now()));
         with(|machine| machine.record_event(device, event, stream))
     }
+    // In a capture, an external record is a node of the graph, and the event is not captured. Replays leave it alone.
+    fn cuEventRecordWithFlags(event: u64, stream: usize, flags: u32) {
+        const EXTERNAL: u32 = 1;
+        if flags & EXTERNAL == 0 || crate::graphs::capture_id(stream)?.is_none() {
+            return crate::status(cuEventRecord(event, stream));
+        }
+        TIMES.lock().unwrap().entry(event).and_modify(|time| *time = Some(Instant::now()));
+        Ok(())
+    }
     fn cuCtxRecordEvent(context: usize, event: u64) {
         let device = crate::contexts::device_of(context)?;
         with(|machine| machine.record_context_event(device, event))
