@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch
 from support import COMMAND, GIB, MIB, ROOT, dry_run, run
 
 JOBS = ROOT / "python/tests/jobs"
@@ -34,14 +35,29 @@ def test_a_job_that_fits_gets_pytorchs_own_figures_and_its_parts():
     assert "step 2 " in printed and "step 3 tensor" not in printed
     assert f"NVIDIA GeForce RTX 4090 {answer['capacity_bytes'] + answer['context_bytes']}" in printed
     assert f"peak {answer['peak_live_bytes']} {answer['peak_reserved_bytes']}" in printed
-    # One of four layers is frozen. cuBLAS has a workspace on the job's thread and one on the backward pass's.
-    parts = answer["parts"]
-    assert (parts["weights"], parts["gradients"], parts["other"]) == (256 * MIB, 192 * MIB, 2 * 8_519_680)
+    # One of four layers is frozen. cuBLAS has a workspace on the job's thread and one on the backward pass's,
+    # which torch 2.16 does not keep.
+    parts, workspace_bytes = answer["parts"], 2 * 8_519_680 if torch.__version__ < "2.16" else 0
+    assert (parts["weights"], parts["gradients"], parts["other"]) == (256 * MIB, 192 * MIB, workspace_bytes)
     assert parts["optimizer"] == 384 * MIB
     assert {site["site"] for site in answer["sites"]["activations"]} >= {"jobs/plain.py:14 (<module>)"}
     replayed = json.loads(run(COMMAND, "simulate", "run.pickle", "--policy", "pytorch", "--json").stdout)
     assert replayed["peak_reserved_bytes"] == answer["peak_reserved_bytes"]
     assert "plain.py" in run(COMMAND, "explain", "run.pickle").stdout
+
+
+def test_the_readmes_job_prints_what_the_manual_shows():
+    result = dry_run("--card", "rtx4090", "--", sys.executable, ROOT / "examples/gpt.py", "--batch", 16)
+    assert result.returncode == 0 and result.stdout.startswith("It fits"), result.stdout + result.stderr
+    # The figures are those of one release of PyTorch.
+    if torch.__version__.startswith("2.11."):
+        shown = (ROOT / "docs/dry-run.md").read_text().split("```text\n")[1].split("At the peak")[0]
+        assert result.stdout.startswith(shown)
+
+
+def test_an_engines_key_value_cache_is_not_weights():
+    parts = answer_for(job=[JOBS / "engine.py"])[0]["parts"]
+    assert (parts["weights"], parts["activations"]) == (4 * MIB, GIB)
 
 
 def test_a_job_far_past_the_card_gets_its_true_need_under_its_own_settings():

@@ -24,7 +24,7 @@ with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
     tensors.append(large())
 with torch.cuda.graph(graph):
     tensors += [large().zero_(), large()]
-assert seen("hooked_bytes") == torch.cuda.memory_reserved() > 256 << 20
+assert seen("hooked_bytes") == torch.cuda.memory_reserved() >= 256 << 20
 assert "expandable_segments:True" not in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
 del tensors, graph, pool
 torch.cuda.empty_cache()

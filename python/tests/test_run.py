@@ -90,7 +90,8 @@ kept = make_batch(100)
 make_batch(2000)
 """
     result = run(COMMAND, "run", "--record", "my run.pickle", "--", sys.executable, "-c", code, check=False)
-    *_, figures, failures, _, explain, compare = result.stderr.splitlines()
+    lines = [line for line in result.stderr.splitlines() if line.lstrip().startswith("cudapool")]
+    *_, figures, failures, _, explain, compare = lines
     assert failures == "cudapool: device 0: 1 of its requests ran out of memory"
     pattern = r"cudapool: device 0: peak live 1.00 GiB, peak held 1.0\d GiB, waste \d.\d%, time in the driver 0.\d+ s"
     assert result.returncode == 1 and re.fullmatch(pattern, figures), result.stderr

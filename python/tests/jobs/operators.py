@@ -1,5 +1,6 @@
 """With `bare`, only the part that needs no values: it prints what that allocated."""
 
+import os
 import resource
 import sys
 
@@ -14,7 +15,9 @@ for _ in range(2):
 figures = torch.cuda.memory_stats()
 print("allocations", [figures[f"requested_bytes.all.{name}"] for name in ("allocated", "peak", "current")])
 if "bare" in sys.argv:
-    sys.exit()
+    # torch 2.16 may abort if Python ends right after a backward pass.
+    sys.stdout.flush()
+    os._exit(0)
 
 numbers = torch.arange(6, device="cuda")
 assert (numbers * 2 % 4 + 1).tolist() == [1, 3, 1, 3, 1, 3] and (2**numbers).sum() == 63

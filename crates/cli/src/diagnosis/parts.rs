@@ -80,7 +80,14 @@ fn origin(trace: &Trace, stack: StackId) -> Origin {
     let is_compiled =
         || frames().any(|frame| frame.file.contains("/_inductor/") || frame.file.contains("/_dynamo/"));
     frames().find_map(sign).unwrap_or_else(|| {
-        if frames().any(is_loading) && !is_compiled() { Origin::Loading } else { Origin::Elsewhere }
+        // An engine makes its key-value cache as it loads.
+        if frames().any(|frame| frame.function.contains("kv_cache")) {
+            Origin::Named(Part::Activations)
+        } else if frames().any(is_loading) && !is_compiled() {
+            Origin::Loading
+        } else {
+            Origin::Elsewhere
+        }
     })
 }
 
