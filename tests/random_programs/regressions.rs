@@ -61,3 +61,15 @@ fn a_fence_that_is_replaced_or_withdrawn_keeps_its_event() {
         run("", start.into_iter().chain([UseElsewhere { buffer: 0, stream: 4 }, fault, Free { buffer: 0 }]));
     }
 }
+
+#[test]
+fn debug_checks_no_free_from_a_callback_as_an_unannounced_capture_first_allocates() {
+    let mut program = Program::decode(&[]);
+    program.setup.is_debug = true;
+    program.operations = vec![
+        Allocate { stream: 0, bytes: MIB },
+        FreeFromCallback { buffer: 0 },
+        Capture { stream: 4, shared_pool: None, is_announced: false },
+    ];
+    program.run();
+}

@@ -173,6 +173,10 @@ impl Allocator for DebugAllocator {
             return self.inner.allocate(0, stream);
         }
         let is_exempt = !self.scopes.lock().is_empty() || self.runner.device().capture_id(stream)?.is_some();
+        // Settling waits for the device, unless the inner allocator knows of a capture.
+        if is_exempt && !self.freed_in_callbacks.is_empty() {
+            self.inner.follow_capture(stream);
+        }
         self.settle_callbacks();
         let attempt =
             || self.inner.allocate(if is_exempt { bytes } else { Guarded::outer_bytes(bytes) }, stream);
