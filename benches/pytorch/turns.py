@@ -1,6 +1,7 @@
 """Two worker processes, PyTorch's and cudapool's, that take turns so that a busy machine slows both alike."""
 
 import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -8,6 +9,8 @@ from multiprocessing.connection import Connection
 
 def start_workers(serve: Callable[[bool, Connection], None]) -> list[Connection]:
     """`serve` is told whether it is cudapool's, and answers each message on its connection."""
+    # The workers inherit one core: the cores of a shared machine can differ in speed by a factor of two.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     workers = []
     for is_ours in (False, True):
         near, far = multiprocessing.Pipe()
